@@ -1,0 +1,34 @@
+"""Writes that a kill, a power cut or a full disk cannot leave half done."""
+
+import os
+import secrets
+from pathlib import Path
+
+from locas.errors import LocasError
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Give `path` all of `content`, synced to disk, or leave it as it was."""
+    partial = path.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        try:
+            with partial.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync_folder(path.parent)
+    except OSError as error:
+        raise LocasError(f"Can't write {path}: {error.strerror}. Nothing was lost.") from error
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the renames in `folder` survive a power cut. Windows has no such call."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,24 @@
+"""The one error that Locas raises for anything a user can put right."""
+
+
+class LocasError(Exception):
+    """Its message says what is wrong and what to do."""
+
+
+def require_at_least(name: str, value: int, minimum: int) -> None:
+    """Refuse an option that is not a whole number of at least `minimum`."""
+    if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
+        raise LocasError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_text(name: str, value: object) -> str:
+    """Refuse anything but a string that can be encoded."""
+    if not isinstance(value, str):
+        raise LocasError(f"{name} must be a string, not {type(value).__name__}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise LocasError(
+            f"{name} is not valid Unicode: it holds {value[error.start]!r}. Decode it again."
+        ) from error
+    return value
