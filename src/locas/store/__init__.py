@@ -1,0 +1,1 @@
+"""Named memories on disk: a folder each, with a SQLite catalogue and immutable weights."""

@@ -1,0 +1,185 @@
+"""A memory's SQLite file: its sources, their text, and which version of the weights is current."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from locas.errors import LocasError
+
+FORMAT_VERSION = 1
+_PASSAGE = 2**14  # characters in a row of `passages`
+
+_SCHEMA = f"""
+PRAGMA journal_mode = WAL;
+CREATE TABLE sources (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT NOT NULL,
+    date TEXT,
+    added TEXT NOT NULL,
+    digest TEXT UNIQUE,
+    tokens INTEGER NOT NULL DEFAULT 0,
+    loss REAL NOT NULL DEFAULT 0,
+    finished INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE passages (
+    source INTEGER NOT NULL REFERENCES sources,
+    position INTEGER NOT NULL,
+    text TEXT NOT NULL,
+    PRIMARY KEY (source, position)
+);
+CREATE TABLE versions (
+    id INTEGER PRIMARY KEY,
+    created TEXT NOT NULL,
+    source INTEGER REFERENCES sources,
+    summary TEXT NOT NULL
+);
+PRAGMA user_version = {FORMAT_VERSION};
+"""
+_SOURCE = "SELECT id, name, date, added, tokens, loss, finished FROM sources"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `list` and `show` say of a version, without opening its weights."""
+
+    model: str
+    preset: str
+    width: int
+    layers: int
+    parameters: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Version:
+    id: int
+    created: str
+    source: int | None  # the source whose reading made it
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Source:
+    id: int
+    name: str
+    date: str | None
+    added: str
+    tokens: int  # learned so far
+    loss: float  # summed over those tokens
+    finished: bool
+
+
+class Catalogue:
+    """Each method is one transaction on a connection of its own."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def create(self) -> None:
+        with self._connect(create=True) as database:
+            database.executescript(_SCHEMA)
+
+    def copy_to(self, path: Path) -> None:
+        with self._connect() as database, closing(sqlite3.connect(path)) as copy:
+            database.backup(copy)
+
+    def current(self) -> Version:
+        with self._connect() as database:
+            *fields, summary = database.execute(
+                "SELECT id, created, source, summary FROM versions ORDER BY id DESC LIMIT 1"
+            ).fetchone()
+        number, created, source = fields
+        return Version(number, created, source, Summary(**json.loads(summary)))
+
+    def sources(self) -> list[Source]:
+        with self._connect() as database:
+            return [_source(row) for row in database.execute(f"{_SOURCE} ORDER BY id")]
+
+    def text(self, source: int) -> Iterator[str]:
+        """A source's text. No transaction stays open between pieces."""
+        position = 0
+        while True:
+            with self._connect() as database:
+                row = database.execute(
+                    "SELECT text FROM passages WHERE source = ? AND position = ?",
+                    (source, position),
+                ).fetchone()
+            if row is None:
+                return
+            yield row[0]
+            position += len(row[0])
+
+    def accept(self, pieces: Iterable[str], name: str, date: str | None) -> Source:
+        """Keep a source's text. Text that is already here, under any name, is that source."""
+        with self._connect() as database:
+            new = database.execute(
+                "INSERT INTO sources (name, date, added) VALUES (?, ?, ?)", (name, date, _now())
+            ).lastrowid
+            hashed, position = hashlib.sha256(), 0
+            for passage in _passages(pieces):
+                database.execute("INSERT INTO passages VALUES (?, ?, ?)", (new, position, passage))
+                hashed.update(passage.encode())
+                position += len(passage)
+            digest = hashed.hexdigest()
+            if database.execute("SELECT 1 FROM sources WHERE digest = ?", (digest,)).fetchone():
+                database.rollback()
+            else:
+                database.execute("UPDATE sources SET digest = ? WHERE id = ?", (digest, new))
+            return _source(database.execute(f"{_SOURCE} WHERE digest = ?", (digest,)).fetchone())
+
+    def add_version(self, number: int, summary: Summary, source: Source | None) -> None:
+        """Make a version current, and record how far `source` had been read by then."""
+        with self._connect() as database:
+            if source is not None:
+                database.execute(
+                    "UPDATE sources SET tokens = ?, loss = ?, finished = ? WHERE id = ?",
+                    (source.tokens, source.loss, source.finished, source.id),
+                )
+            database.execute(
+                "INSERT INTO versions VALUES (?, ?, ?, ?)",
+                (number, _now(), source.id if source else None, json.dumps(asdict(summary))),
+            )
+
+    @contextmanager
+    def _connect(self, create: bool = False) -> Iterator[sqlite3.Connection]:
+        address = f"{self.path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+        try:
+            with closing(sqlite3.connect(address, uri=True, timeout=30)) as database, database:
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                if version > FORMAT_VERSION:
+                    raise LocasError(
+                        f"{self.path.parent.name} was stored by a newer Locas (store format "
+                        f"{version}; this one reads up to {FORMAT_VERSION}). Upgrade Locas."
+                    )
+                database.execute("PRAGMA synchronous = FULL")
+                yield database
+        except sqlite3.Error as error:
+            no_room = getattr(error, "sqlite_errorname", "").startswith(
+                ("SQLITE_FULL", "SQLITE_IOERR")
+            )
+            advice = " Check that the disk has room. Nothing was lost." if no_room else ""
+            raise LocasError(f"Can't use {self.path}: {error}.{advice}") from error
+
+
+def _source(row: tuple[int, str, str | None, str, int, float, int]) -> Source:
+    return Source(*row[:-1], finished=bool(row[-1]))
+
+
+def _passages(pieces: Iterable[str]) -> Iterator[str]:
+    rest = ""
+    for piece in pieces:
+        text = rest + piece
+        whole = len(text) - len(text) % _PASSAGE
+        yield from (text[start : start + _PASSAGE] for start in range(0, whole, _PASSAGE))
+        rest = text[whole:]
+    if rest:
+        yield rest
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,110 @@
+"""All of a user's memories: their names, their locks, and making and removing their folders."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+from filelock import BaseFileLock, FileLock, Timeout
+
+from locas.durable import sync_folder
+from locas.errors import LocasError
+from locas.store.catalogue import Summary
+from locas.store.folder import CATALOGUE, Folder
+
+_NAME = re.compile(r"\w(?:[\w.-]{0,58}[\w-])?")  # 60 characters fit a file name in any script
+
+
+class Home:
+    """The store at `LOCAS_HOME`, or in the platform's data folder."""
+
+    def __init__(self) -> None:
+        chosen = os.environ.get("LOCAS_HOME") or platformdirs.user_data_dir("locas", False)
+        self.path = Path(chosen).expanduser().absolute()
+        self._memories = self.path / "memories"
+        self._locks: dict[str, BaseFileLock] = {}
+
+    def names(self) -> list[str]:
+        found = (path.parent.name for path in self._memories.glob(f"*/{CATALOGUE}"))
+        return sorted(name for name in found if _NAME.fullmatch(name))
+
+    def exists(self, name: str) -> bool:
+        return (self._path(name) / CATALOGUE).exists()
+
+    def folder(self, name: str) -> Folder:
+        if not self.exists(name):
+            raise LocasError(
+                f"There is no memory named {name}. `locas list` shows those there are, "
+                f"and `locas read {name} FILE` starts one."
+            )
+        return Folder(self._path(name))
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[None]:
+        """Be the one writer of `name`. The system frees the lock of a process that dies."""
+        path = self.path / "locks" / f"{self._path(name).name}.lock"
+        lock = self._locks.setdefault(name, FileLock(path, timeout=0))
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' text
+            held = lock.acquire()
+        except Timeout as error:
+            raise LocasError(
+                f"{name} is being written by another process. Try again when that has finished."
+            ) from error
+        except OSError as error:
+            raise LocasError(f"Can't write to {self.path}: {error.strerror}.") from error
+        with held:
+            yield
+
+    def create(self, name: str, weights: bytes, summary: Summary) -> None:
+        with self._building(name) as path:
+            Folder(path).initialise(weights, summary)
+
+    def copy(self, name: str, new_name: str) -> None:
+        original = self.folder(name)
+        with self._building(new_name) as path:
+            original.copy_to(path)
+
+    def remove(self, name: str) -> None:
+        folder = self.folder(name)
+        with self.writing(name), self._scratch(name) as path:
+            folder.path.rename(path)
+
+    def check_free(self, name: str) -> None:
+        if self.exists(name):
+            raise LocasError(
+                f"A memory named {name} already exists. Choose another name, "
+                f"or remove it first with `locas rm {name}`."
+            )
+
+    @contextmanager
+    def _building(self, name: str) -> Iterator[Path]:
+        """A hidden folder that takes the name only once it is whole."""
+        with self.writing(name), self._scratch(name) as path:
+            self.check_free(name)
+            path.mkdir(parents=True)
+            yield path
+            path.rename(self._path(name))
+            sync_folder(self._memories)
+
+    @contextmanager
+    def _scratch(self, name: str) -> Iterator[Path]:
+        path = self._memories / f".{name}"
+        shutil.rmtree(path, ignore_errors=True)
+        try:
+            yield path
+        except OSError as error:
+            raise LocasError(f"Can't write to {self._memories}: {error.strerror}.") from error
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _path(self, name: str) -> Path:
+        if not _NAME.fullmatch(name):
+            raise LocasError(
+                f"{name!r} can't be a memory's name. Use up to 60 letters, digits, '_', '-' "
+                "and '.', and start with a letter or digit."
+            )
+        return self._memories / name

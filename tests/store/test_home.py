@@ -1,0 +1,84 @@
+import sqlite3
+import threading
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from locas import LocasError
+from locas.store.catalogue import Summary
+from locas.store.home import Home
+
+SUMMARY = Summary("a model", "default", width=1, layers=1, parameters=3, tokens=0)
+
+
+@pytest.fixture
+def folder():
+    Home().create("notes", b"0", SUMMARY)
+    return Home().folder("notes")
+
+
+@pytest.mark.parametrize("name", ["../x", "a/b", "a\\b", "", ".", "..", ".a", "a\n", "a b", "x" * 61])
+def test_a_name_is_never_a_path(name, home):
+    with pytest.raises(LocasError, match="can't be a memory's name"):
+        Home().create(name, b"", SUMMARY)
+    assert not home.exists()
+
+
+@pytest.mark.parametrize("name", ["a", "my-notes_v1.2", "笔记", "x" * 60])
+def test_ordinary_names_work(name):
+    Home().create(name, b"", SUMMARY)
+    assert Home().names() == [name]
+
+
+def test_text_comes_back_as_it_went_in_however_it_was_cut(folder):
+    text = "'; DROP TABLE sources; -- 灯塔\n" * 3000
+    source = folder.catalogue.accept([text[:7], text[7:]], "a", None)
+    assert "".join(folder.catalogue.text(source.id)) == text
+    assert folder.catalogue.accept([text], "b", None) == source
+    assert folder.catalogue.sources() == [source]
+
+
+def test_a_source_that_fails_midway_is_not_kept(folder):
+    def pieces():
+        yield "x" * 100_000
+        raise LocasError("gone")
+
+    with pytest.raises(LocasError, match="gone"):
+        folder.catalogue.accept(pieces(), "a", None)
+    assert folder.catalogue.sources() == []
+
+
+def test_readers_and_copies_see_whole_versions_while_a_writer_works(folder):
+    source = folder.catalogue.accept(["text"], "a", None)
+
+    def write():
+        with Home().writing("notes"):
+            for n in range(1, 40):
+                folder.commit(b"%d" % n, replace(SUMMARY, tokens=n), replace(source, tokens=n), b"")
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    while True:
+        Home().copy("notes", "copy")
+        for each in (folder, Home().folder("copy")):
+            version, weights = each.weights()
+            assert int(weights) == version.summary.tokens
+        assert each.catalogue.sources()[0].tokens == int(weights)
+        Home().remove("copy")
+        if not writer.is_alive():
+            break
+    assert folder.weights()[1] == b"39"
+
+
+def test_a_newer_store_is_refused(folder):
+    with closing(sqlite3.connect(folder.catalogue.path)) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(LocasError, match="newer Locas"):
+        folder.weights()
+
+
+def test_missing_weights_are_named(folder):
+    (folder.path / "weights-1.locas").unlink()
+    with pytest.raises(LocasError, match=r"weights-1\.locas is missing"):
+        folder.weights()
