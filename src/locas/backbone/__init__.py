@@ -1,0 +1,1 @@
+"""The frozen model: loading it, recognising it, and running it over a window."""

@@ -1,0 +1,56 @@
+"""Chooses the device, and the fastest dtype that is safe on it."""
+
+import torch
+
+from locas.errors import LocasError
+
+# float16 is left out: the gradients of activations underflow in it.
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def choose_device(wanted: str | torch.device | None) -> torch.device:
+    if wanted is None:
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    try:
+        device = torch.device(wanted)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise LocasError(f"{wanted!r} is not a device. Choose cpu, cuda, cuda:N or mps.")
+    if device.type != "cpu" and (device.index or 0) >= _count(device.type):
+        raise LocasError(f"The device {device} is not available here. Use --device cpu.")
+    return device
+
+
+def choose_dtype(wanted: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    if wanted is None:
+        return torch.bfloat16 if has_native_bfloat16(device) else torch.float32
+    name = dtype_name(wanted)
+    if name not in DTYPES:
+        raise LocasError(f"The dtype must be {' or '.join(DTYPES)}, not {name}.")
+    return DTYPES[name]
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 works nearly everywhere, but is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "mps":
+        return bool(torch.backends.mps.is_macos_or_newer(14, 0))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def synchronise(device: torch.device) -> None:
+    """Wait for the device's queued work, so that a clock can be read."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _count(kind: str) -> int:
+    return torch.cuda.device_count() if kind == "cuda" else torch.mps.device_count()

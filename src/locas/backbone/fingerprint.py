@@ -1,0 +1,40 @@
+"""Recognises a backbone by a sample of its weights, whatever its dtype, device or folder.
+
+A hash would change with every rounding, so the sample itself is kept, and compared within
+the precision of bfloat16. Fine-tuning moves small weights by far more than that.
+"""
+
+import base64
+import hashlib
+
+import numpy as np
+import torch
+from torch import nn
+
+_PER_MATRIX = 4
+_STRIDE = 2_654_435_761  # a prime, so that the samples scatter over rows and columns
+_RELATIVE, _ABSOLUTE = 2**-7, 1e-6
+
+
+def fingerprint(base_model: nn.Module) -> str:
+    """A digest of the matrices' shapes, a colon, and the sampled weights in base64."""
+    named = dict(base_model.named_parameters())
+    matrices = [named[name].detach() for name in sorted(named) if named[name].ndim == 2]
+    samples = []
+    for number, matrix in enumerate(matrices):
+        places = (torch.arange(_PER_MATRIX) + number * _PER_MATRIX + 1) * _STRIDE % matrix.numel()
+        samples.append(matrix[places // matrix.shape[1], places % matrix.shape[1]].float().cpu())
+    shapes = hashlib.sha256(str([list(matrix.shape) for matrix in matrices]).encode())
+    values = torch.cat(samples).numpy().astype("<f4").tobytes()
+    return f"{shapes.hexdigest()[:16]}:{base64.b64encode(values).decode()}"
+
+
+def same_backbone(first: str, second: str) -> bool:
+    try:
+        (shapes, values), (other_shapes, other_values) = first.split(":"), second.split(":")
+        a, b = (np.frombuffer(base64.b64decode(text), "<f4") for text in (values, other_values))
+    except ValueError:
+        return False
+    if shapes != other_shapes or a.shape != b.shape:
+        return False
+    return bool(np.allclose(a, b, rtol=_RELATIVE, atol=_ABSOLUTE))

@@ -1,0 +1,92 @@
+"""Text to tokens and back, a piece at a time, with the result of doing it whole."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import cast
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from locas.errors import LocasError
+
+_BLOCK = 2**15  # characters tokenised at a time
+_OVERLAP = 2**11  # characters tokenised again with the next block
+
+
+class Tokens:
+    """A backbone's tokenizer. Text that spells a control token stays text."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        marked = tokenizer.encode("a")
+        self.opening: list[int] = marked[: marked.index(self.encode("a")[0])]  # BOS, or nothing
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+
+    def stream(self, pieces: Iterable[str]) -> Iterator[int]:
+        """The tokens of the joined pieces, after the opening ones.
+
+        Tokens near either end of a block depend on what lies beyond it. So the end of each
+        block is tokenised again as the start of the next, and the seam is put in the middle
+        of that overlap, once both agree on the tokens there.
+        """
+        yield from self.opening
+        text, given, enough = "", 0, _BLOCK
+        slices = (p[at : at + _BLOCK] for p in pieces for at in range(0, len(p), _BLOCK))
+        for piece in slices:
+            text += piece
+            if len(text) < enough:
+                continue
+            ids = self.encode(text)
+            enough = 2 * len(text)  # unless a seam is found
+            for size in range(_OVERLAP, _OVERLAP + 8):
+                overlap = self.encode(text[-size:])
+                held, checked = len(overlap) // 2, len(overlap) * 3 // 4
+                if held and ids[-checked:] == overlap[-checked:]:
+                    yield from ids[given:-held]
+                    text, given, enough = text[-size:], len(overlap) - held, _BLOCK
+                    break
+        yield from self.encode(text)[given:]
+
+    def decode_stream(self, ids: Iterable[int], after: list[int]) -> Iterator[str]:
+        """The text that `ids` add to the tokens `after`, never cut inside a character."""
+        seen = after[-8:]
+        shown = len(self._decode(seen))
+        for token in chain(ids, [None]):
+            if token is not None:
+                seen.append(token)
+            text = self._decode(seen)
+            if len(text) > shown and (token is None or not text.endswith("\ufffd")):
+                yield text[shown:]
+                shown = len(text)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.tokenizer.chat_template is not None
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        """The prompt for the assistant's next turn. The template supplies any BOS."""
+        safe = [{**message, "content": self._defuse(message["content"])} for message in messages]
+        try:
+            prompt = self.tokenizer.apply_chat_template(
+                safe, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+        except TemplateError as error:
+            raise LocasError(f"The model's chat template refused the messages: {error}") from error
+        return self.tokenizer.encode(cast(str, prompt), add_special_tokens=False, verbose=False)
+
+    def _defuse(self, text: str) -> str:
+        """Break each spelled-out control token with a zero-width space."""
+        for token in self.tokenizer.added_tokens_decoder.values():
+            if token.special:
+                text = text.replace(token.content, f"{token.content[0]}\u200b{token.content[1:]}")
+        return text
+
+    def _decode(self, ids: list[int]) -> str:
+        text = self.tokenizer.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return cast(str, text)

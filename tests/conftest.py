@@ -1,0 +1,69 @@
+import json
+
+import pytest
+import tiny
+from click.testing import CliRunner
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from locas.cli import main
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCAS_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def other_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("other"), seed=1)
+
+
+@pytest.fixture(params=[*tiny.VARIANTS, "real"])
+def pair(request):
+    """A model and its tokenizer: a tiny one of each architecture, and a real one."""
+    if request.param == "real":
+        model = AutoModelForCausalLM.from_pretrained(tiny.REAL_MODEL, dtype="float32")
+        return model, AutoTokenizer.from_pretrained(tiny.REAL_MODEL)
+    return tiny.model(request.param), tiny.tokenizer()
+
+
+@pytest.fixture
+def story(tmp_path):
+    (tmp_path / "story.txt").write_text(tiny.STORY, encoding="utf-8")
+    return "story.txt"
+
+
+class Command:
+    def __call__(self, *arguments, stdin=None):
+        result = CliRunner().invoke(main, arguments, input=stdin, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result
+
+    def json(self, *arguments, stdin=None):
+        return json.loads(self(*arguments, "--json", stdin=stdin).stdout)
+
+    def error(self, *arguments, stdin=None):
+        result = CliRunner().invoke(main, arguments, input=stdin, catch_exceptions=False)
+        assert result.exit_code != 0
+        assert result.stdout == ""
+        assert result.stderr.count("Error:") == 1
+        return result.stderr
+
+
+@pytest.fixture
+def cli():
+    return Command()
+
+
+@pytest.fixture
+def notes(cli, story, tiny_folder):
+    """A stored memory that has read the story."""
+    cli("read", "notes", story, "-m", tiny_folder)
+    return "notes"

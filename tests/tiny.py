@@ -1,0 +1,92 @@
+"""Tiny random models of every architecture, and the texts that tests read."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+ROOT = Path(__file__).parent.parent
+STORY = (ROOT / "examples/lighthouse.txt").read_text(encoding="utf-8")
+SEQUEL = (ROOT / "examples/lighthouse-sequel.txt").read_text(encoding="utf-8")
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 400
+
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama-biased": ("llama", {"mlp_bias": True, "attention_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 24}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": (
+        "qwen3",
+        {"head_dim": 16, "use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2},
+    ),
+}
+CHAT_TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+@cache
+def _trained():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([STORY], trainer)
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return core
+
+
+def tokenizer(chat=False):
+    made = PreTrainedTokenizerFast(tokenizer_object=_trained(), bos_token="<s>", eos_token="</s>")
+    made.chat_template = CHAT_TEMPLATE if chat else None
+    return made
+
+
+def model(variant="llama", seed=0, **overrides):
+    model_type, options = VARIANTS[variant]
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.15,  # large enough for attention to depend on position
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(model_type, **{**shape, **options, **overrides})
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save(path, **options):
+    model(**options).save_pretrained(path)
+    tokenizer(chat=True).save_pretrained(path)
+    return str(path)
+
+
+@torch.no_grad()
+def logits(hf_model):
+    return hf_model(torch.arange(2, 60, device=hf_model.device)[None]).logits
+
+
+@torch.no_grad()
+def stock_losses(hf_model, ids):
+    ids = torch.tensor(ids, device=hf_model.device)
+    scores = hf_model(ids[None]).logits[0, :-1].float()
+    return torch.nn.functional.cross_entropy(scores, ids[1:], reduction="none").tolist()
+
+
+def same_weights(a, b):
+    return all(torch.equal(getattr(a, n), getattr(b, n)) for n in ("gates", "keys", "values"))
