@@ -1,0 +1,134 @@
+"""The memory file, as docs/formats.md describes it. Whatever is read is checked first."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from locas.errors import LocasError
+from locas.recipe import Recipe
+
+FORMAT = "locas"
+FORMAT_VERSION = 1
+KIND = "glu"
+TENSORS = ("gates", "keys", "values", "scales")
+_MAX_HEADER = 2**24
+
+
+@dataclass(frozen=True)
+class Header:
+    model: str
+    fingerprint: str
+    activation: str
+    recipe: Recipe
+    layers: tuple[int, ...]
+    tokens: int
+
+
+def encode(header: Header, tensors: dict[str, Tensor]) -> bytes:
+    if not _finite(tensors):
+        raise LocasError("The memory holds a value that is not finite, so it was not written.")
+    config = {"kind": KIND, **asdict(header)}
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "model": config.pop("model"),
+        "fingerprint": config.pop("fingerprint"),
+        "config": json.dumps(config),
+    }
+    return serialise(tensors, metadata)
+
+
+def serialise(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """Tensors of any device and layout as safetensors."""
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    return safetensors.torch.save(plain, metadata)
+
+
+def read(path: Path) -> bytes:
+    """The header is checked first, so a model's weights passed by mistake aren't read in."""
+    try:
+        with path.open("rb") as stream:
+            head = stream.read(_MAX_HEADER)
+            _metadata(head, str(path))
+            return head + stream.read()
+    except OSError as error:
+        raise LocasError(f"Can't read {path}: {error.strerror}.") from error
+
+
+def decode(content: bytes, name: str) -> tuple[Header, dict[str, Tensor]]:
+    metadata = _metadata(content, name)
+    try:
+        tensors = safetensors.torch.load(content)
+    except SafetensorError as error:
+        raise _truncated(name) from error
+    try:
+        config = json.loads(metadata["config"])
+        if config["kind"] != KIND:
+            raise ValueError(f"its kind is {config['kind']!r}")
+        header = Header(
+            model=metadata["model"],
+            fingerprint=metadata["fingerprint"],
+            activation=str(config["activation"]),
+            recipe=Recipe(**config["recipe"]),
+            layers=tuple(config["layers"]),
+            tokens=config["tokens"],
+        )
+        _check(header, tensors)
+    except (KeyError, TypeError, ValueError, LocasError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise LocasError(f"{name} is a damaged memory file: {problem}.") from error
+    return header, tensors
+
+
+def _metadata(content: bytes, name: str) -> dict[str, str]:
+    length = int.from_bytes(content[:8], "little")
+    foreign = LocasError(f"{name} is not a Locas memory file. `locas save` writes those.")
+    if content[8:9] != b"{" or length > _MAX_HEADER - 8:
+        raise foreign
+    if len(content) < 8 + length:
+        raise _truncated(name)
+    try:
+        metadata: dict[str, str] = json.loads(content[8 : 8 + length])["__metadata__"]
+        format_name, version = metadata["format"], int(metadata["format_version"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise foreign from error
+    if format_name != FORMAT:
+        raise foreign
+    if version > FORMAT_VERSION:
+        raise LocasError(
+            f"{name} was written by a newer Locas (format version {version}; this one reads "
+            f"up to {FORMAT_VERSION}). Upgrade Locas."
+        )
+    return metadata
+
+
+def _check(header: Header, tensors: dict[str, Tensor]) -> None:
+    if set(tensors) != set(TENSORS):
+        raise ValueError(f"its tensors are not {', '.join(TENSORS)}")
+    if not all(type(number) is int and number >= 0 for number in (*header.layers, header.tokens)):
+        raise ValueError("its layers and tokens are not whole numbers")
+    shape = tensors["keys"].shape
+    if (
+        len(shape) != 3
+        or not tensors["gates"].shape == tensors["values"].shape == shape
+        or not tensors["scales"].shape == shape[:1] == (len(header.layers),)
+        or sorted(set(header.layers)) != list(header.layers)
+    ):
+        raise ValueError("its tensors' shapes don't agree")
+    if any(tensor.dtype != torch.float32 for tensor in tensors.values()):
+        raise ValueError("its tensors are not float32")
+    if not _finite(tensors):
+        raise ValueError("it holds a value that is not finite")
+
+
+def _finite(tensors: dict[str, Tensor]) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in tensors.values())
+
+
+def _truncated(name: str) -> LocasError:
+    return LocasError(f"{name} is truncated or damaged. Copy or save it again.")

@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from torch.nn.functional import cosine_similarity, cross_entropy
+
+import locas
+from locas.learn.gradients import backpropagate
+from locas.recipe import PRESETS
+
+
+def plain_autograd(model, before, ids):
+    """The same gradient from stock transformers: its own cache, attention, head and loss."""
+    memory = model.memory
+    with torch.no_grad():
+        cache = model.hf_model(before[None], use_cache=True).past_key_values
+    weights = torch.stack([memory.gates, memory.keys, memory.values]).requires_grad_()
+    memory.gates, memory.keys, memory.values = weights
+    logits = model.hf_model(ids[None, :-1], None, None, cache).logits[0]
+    return torch.autograd.grad(cross_entropy(logits, ids[1:], reduction="sum"), weights)[0]
+
+
+def fast_path(model, before, ids):
+    backbone = model._backbone
+    window = backbone.window(None)
+    with torch.no_grad():
+        backbone.run(before, window)
+    return backpropagate(backbone, model.memory, ids[:-1], ids[1:], window)[1].of_weights()
+
+
+def after_some_reading(hf_model, tokenizer, recipe, chunk):
+    model = locas.attach(hf_model, tokenizer, preset=recipe)
+    model.read(tiny.SEQUEL[:200])  # so that the values aren't zero, and the keys have a gradient
+    ids = torch.tensor(tokenizer.encode(tiny.STORY[:2000]))
+    return model, ids[:60], ids[60 : 61 + chunk]
+
+
+@pytest.mark.parametrize("preset", list(PRESETS))
+def test_the_fast_paths_gradients_are_plain_autograds(pair, preset):
+    case = after_some_reading(*pair, replace(PRESETS[preset], shortlist=None), chunk=40)
+    for ours, theirs in zip(fast_path(*case), plain_autograd(*case), strict=True):
+        assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
+def cosines(ours, theirs):
+    return cosine_similarity(ours.flatten(1), theirs.flatten(1))
+
+
+@pytest.mark.parametrize("pair", ["real"], indirect=True)
+def test_the_shortlist_and_bfloat16_keep_their_stated_cosines(pair):
+    case = after_some_reading(*pair, PRESETS["default"], chunk=256)
+    shortlisted = fast_path(*case)
+    exact = plain_autograd(*case)
+    assert not torch.allclose(shortlisted, exact)
+    assert cosines(shortlisted, exact).min() > 0.999
+
+    case[0].hf_model.to(torch.bfloat16)
+    assert cosines(fast_path(*case), exact).min() > 0.98
