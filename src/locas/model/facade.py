@@ -1,0 +1,171 @@
+"""`Model`: what a user holds. Each method checks its arguments and calls the layer below."""
+
+import datetime
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from os import PathLike
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from locas.backbone.frozen import Backbone
+from locas.errors import LocasError, require_at_least, require_text
+from locas.learn.glu import GluLearner
+from locas.learn.reading import Learner, Progress, Reading, Report, Scorer
+from locas.memory.glu import Memory
+from locas.model.arguments import Text, check_fits, checked_pieces, iso_date
+from locas.model.stored import StoredMemory
+from locas.recall.answers import Answer, Question, answer
+from locas.recall.generation import check_sampling, generate
+
+
+class Model:
+    """A backbone with a memory, from `load`, `attach` or `open`. For one thread at a time."""
+
+    def __init__(
+        self, backbone: Backbone, memory: Memory, stored: StoredMemory | None = None
+    ) -> None:
+        self._backbone = backbone
+        self._memory = memory
+        self._stored = stored
+        self._reading: Reading | None = None  # where `complete` goes on from
+        backbone.beside = lambda layer, a: self._memory(layer, a)
+
+    @property
+    def memory(self) -> Memory:
+        return self._memory
+
+    @property
+    def hf_model(self) -> PreTrainedModel:
+        """The transformers model. Its own calls, `generate` included, see the memory."""
+        return self._backbone.model
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._backbone.tokens.tokenizer
+
+    def read(
+        self,
+        text: Text,
+        source: str | None = None,
+        date: str | datetime.date | None = None,
+        window: int | None = None,
+        *,
+        max_tokens: int | None = None,
+        progress: Callable[[Progress], None] | None = None,
+    ) -> Report:
+        """Learn one source, scoring each chunk before learning it.
+
+        `window` is the most tokens that any token attends to: 2,048 unless the backbone has
+        fewer. `max_tokens` stops that far into the source. A stored memory keeps the text under
+        `source` and `date`, checkpoints as it goes, and reads only what it has not yet read.
+        """
+        self._check_attached()
+        if self._backbone.beside is None:
+            raise LocasError("The memory is disabled, so it can't learn. Use score() instead.")
+        name = "text" if source is None else require_text("The source's name", source)
+        day = iso_date(date)
+        pieces = self._checked(text, source or "The text", max_tokens)
+        if self._stored is None:
+            self._reading = self._start(GluLearner(self._backbone, self._memory), window)
+            return self._reading.run(self._backbone.tokens.stream(pieces), max_tokens, progress)
+        with self._stored.writing():
+            if self._stored.exists():  # another process, or an interrupted read, may differ
+                advice = "It was replaced since it was opened. Open it again."
+                self._use(self._stored.current(), self._stored.name, advice)
+            reading = self._start(GluLearner(self._backbone, self._memory), window)
+            accepted = self._stored.accept(self._memory, pieces, name, day)
+            report = self._stored.read(self._memory, accepted, reading, max_tokens, progress)
+        self._reading = reading if reading.place else None
+        return report
+
+    def score(
+        self,
+        text: Text,
+        window: int | None = None,
+        *,
+        max_tokens: int | None = None,
+        progress: Callable[[Progress], None] | None = None,
+    ) -> Report:
+        """`read` with learning off. It changes nothing."""
+        self._check_attached()
+        ids = self._backbone.tokens.stream(self._checked(text, "The text", max_tokens))
+        return self._start(Scorer(self._backbone), window).run(ids, max_tokens, progress)
+
+    def count_tokens(self, text: Text) -> int:
+        """How many tokens `read` would take."""
+        tokens = self._backbone.tokens
+        return sum(1 for _ in tokens.stream(checked_pieces(text, tokens, "The text")))
+
+    def complete(self, prompt: str = "", *, max_tokens: int = 200, temperature: float = 0.0) -> str:
+        """The text that follows where the reading stopped, and then `prompt`. It learns nothing."""
+        self._check_attached()
+        check_sampling(max_tokens, temperature)
+        tokens, reading = self._backbone.tokens, self._reading
+        if reading is None:
+            reading = self._start(Scorer(self._backbone), None)
+            if self._stored is not None:
+                self._stored.return_to_end(reading)
+                self._reading = reading
+        added = tokens.encode(require_text("The prompt", prompt))
+        if not reading.recent and not added:
+            raise LocasError("There is nothing to go on from. Read a text, or give a prompt.")
+        before = reading.recent or tokens.opening
+        window = reading.window.fork()
+        ids = generate(self._backbone, window, before[-1:] + added, max_tokens, temperature)
+        return "".join(tokens.decode_stream(ids, after=before + added))
+
+    def ask(
+        self,
+        question: Question,
+        *,
+        max_tokens: int = 200,
+        temperature: float = 0.0,
+        stream: bool = False,
+        closed_book: bool = False,
+    ) -> Answer:
+        """Answer a question or chat messages. With `stream`, iterate over the answer to get it.
+
+        `closed_book=True` insists on the weights alone. No source text is put in the prompt
+        either way, and `Answer.closed_book` says so.
+        """
+        self._check_attached()
+        reply = answer(self._backbone, question, max_tokens, temperature)
+        if not stream:
+            list(reply)
+        return reply
+
+    def load_memory(self, path: str | PathLike[str]) -> None:
+        """Use the memory in a file. A stored memory stays as it is, and is no longer written."""
+        self._check_attached()
+        self._use(Memory.load(path), str(path), "Load that model, or start a new memory.")
+        self._stored = None
+
+    @contextmanager
+    def disable_memory(self) -> Iterator[None]:
+        """Be the bare backbone until the block ends."""
+        with self._backbone.adding(None):
+            yield
+
+    def detach(self) -> PreTrainedModel:
+        """Take the hooks off for good, and return the backbone. The memory can still be saved."""
+        self._backbone.detach()
+        self._reading = None
+        return self.hf_model
+
+    def _use(self, memory: Memory, name: str, advice: str) -> None:
+        check_fits(memory, self._backbone, name, advice)
+        memory.model = self._backbone.name  # the same weights may have moved
+        self._memory, self._reading = memory.to(self._backbone.device), None
+
+    def _start(self, learner: Learner, window: int | None) -> Reading:
+        chunk = self._memory.recipe.chunk
+        return Reading(self._backbone, learner, self._backbone.window(window), chunk)
+
+    def _checked(self, text: Text, name: str, max_tokens: int | None) -> Iterator[str]:
+        if max_tokens is not None:
+            require_at_least("max_tokens", max_tokens, 2)
+        return checked_pieces(text, self._backbone.tokens, name)
+
+    def _check_attached(self) -> None:
+        if not self._backbone.attached:
+            raise LocasError("This model was detached. Call locas.attach() again.")

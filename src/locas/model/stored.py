@@ -1,0 +1,111 @@
+"""Reading into a named memory, with checkpoints that the same call resumes from."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from locas.learn.reading import Progress, Reading, Report
+from locas.memory.file import serialise
+from locas.memory.glu import Memory
+from locas.store.catalogue import Source, Summary
+from locas.store.home import Home
+
+CHECKPOINT_SECONDS = 20.0
+
+
+class StoredMemory:
+    """A name in the store. Its folder appears when the first source is accepted."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._home = Home()
+
+    def exists(self) -> bool:
+        return self._home.exists(self.name)
+
+    def writing(self) -> AbstractContextManager[None]:
+        return self._home.writing(self.name)
+
+    def current(self) -> Memory:
+        _, content = self._home.folder(self.name).weights()
+        return Memory.from_bytes(content, f"The memory {self.name}")
+
+    def create(self, memory: Memory) -> None:
+        self._home.create(self.name, memory.to_bytes(), _summary(memory))
+
+    def accept(self, memory: Memory, pieces: Iterable[str], name: str, date: str | None) -> Source:
+        if not self.exists():
+            self.create(memory)
+        return self._home.folder(self.name).catalogue.accept(pieces, name, date)
+
+    def read(
+        self,
+        memory: Memory,
+        source: Source,
+        reading: Reading,
+        limit: int | None,
+        progress: Callable[[Progress], None] | None,
+    ) -> Report:
+        """Read what is left of an accepted source. The caller holds `writing`."""
+        if source.finished or (limit is not None and limit <= max(source.tokens, 1)):
+            return Report(0, 0.0, [])
+        folder = self._home.folder(self.name)
+        ids = reading.backbone.tokens.stream(folder.catalogue.text(source.id))
+        if source.tokens:
+            reading.resume(ids, source.tokens, _tensors(folder.resume_state(source)))
+        saved = stepped = time.monotonic()
+
+        def commit(finished: bool, resume: bytes | None) -> None:
+            so_far = replace(
+                source, tokens=reading.place, loss=source.loss + reading.loss, finished=finished
+            )
+            folder.commit(memory.to_bytes(), _summary(memory), so_far, resume)
+
+        def after_chunk(now: Progress) -> None:
+            nonlocal saved, stepped
+            clock = time.monotonic()
+            if clock + (clock - stepped) - saved >= CHECKPOINT_SECONDS:  # by the next chunk's end
+                commit(False, serialise(reading.state()))
+                saved = time.monotonic()
+            if progress is not None:
+                progress(now)
+            stepped = time.monotonic()
+
+        report = reading.run(ids, limit, after_chunk)
+        commit(next(ids, None) is None, None)
+        return report
+
+    def return_to_end(self, reading: Reading) -> None:
+        """Put a new `reading` where the memory's last one stopped, if it had one."""
+        if not self.exists():
+            return
+        catalogue = self._home.folder(self.name).catalogue
+        last = catalogue.current().source
+        for source in catalogue.sources():
+            if source.id == last:
+                ids = reading.backbone.tokens.stream(catalogue.text(source.id))
+                reading.resume(ids, source.tokens, None)
+
+
+def _summary(memory: Memory) -> Summary:
+    return Summary(
+        model=memory.model,
+        preset=memory.recipe.name,
+        width=memory.width,
+        layers=len(memory.layers),
+        parameters=memory.parameters,
+        tokens=memory.tokens,
+    )
+
+
+def _tensors(content: bytes | None) -> dict[str, Tensor] | None:
+    """A damaged resume file costs only exactness: the place is in the catalogue."""
+    try:
+        return None if content is None else safetensors.torch.load(content)
+    except SafetensorError:
+        return None

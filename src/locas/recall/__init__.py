@@ -1,0 +1,1 @@
+"""Getting text out of a model that has a memory."""

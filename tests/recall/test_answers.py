@@ -1,0 +1,110 @@
+import pytest
+import tiny
+import torch
+
+import locas
+from locas.recall.answers import _trimmed
+
+QUESTION = "Who kept the lighthouse?"
+LOUD = locas.Recipe(learning_rate=0.5)  # enough to change a random model's likeliest tokens
+
+
+def stock_reply(model, ids, tokens):
+    ids = torch.tensor([ids])
+    output = model.hf_model.generate(ids, max_new_tokens=tokens, do_sample=False)
+    return model.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+@pytest.fixture(params=tiny.VARIANTS)
+def model(request):
+    model = locas.attach(tiny.model(request.param), tiny.tokenizer(chat=True), preset=LOUD)
+    model.read(tiny.SEQUEL)
+    return model
+
+
+def test_an_answer_is_what_stock_generate_gives_with_the_memory_on(model):
+    messages = [{"role": "user", "content": QUESTION}]
+    prompt = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    answer = model.ask(QUESTION, max_tokens=30)
+
+    assert answer.text == stock_reply(model, prompt, 30).strip() != ""
+    assert model.ask(messages, max_tokens=30).text == answer.text
+    assert (answer.sources, answer.closed_book) == ([], True)
+    with model.disable_memory():
+        assert model.ask(QUESTION, max_tokens=30).text != answer.text
+
+
+def test_a_streamed_answer_is_generated_as_it_is_taken(model):
+    whole = model.ask(QUESTION, max_tokens=30).text
+    passes = []
+    model.hf_model.model.register_forward_hook(lambda *_: passes.append(1))
+
+    answer = model.ask(QUESTION, max_tokens=30, stream=True)
+    first = next(iter(answer))
+
+    assert len(passes) < 10
+    assert whole.startswith(first)
+    assert answer.text == "".join(answer) == whole
+
+
+@pytest.mark.parametrize("name", [tiny.REAL_MODEL, tiny.REAL_MODEL.removesuffix("-Instruct")])
+def test_real_models_answer_with_a_chat_template_or_without(name):
+    answer = locas.load(name).ask("What is the capital of France?", max_tokens=20).text
+    assert "Paris" in answer
+    assert "Question" not in answer
+
+
+@pytest.mark.parametrize(
+    ("pieces", "one_line", "text"),
+    [
+        (["\n ", " a", " ", "b\n", "c \n"], False, "a b\nc"),
+        (["\n ", " a", " ", "b \nQuestion", ":"], True, "a b"),
+    ],
+)
+def test_answers_are_trimmed(pieces, one_line, text):
+    assert "".join(_trimmed(pieces, one_line)) == text
+
+
+@pytest.mark.parametrize(
+    ("question", "options", "message"),
+    [
+        (" ", {}, "empty"),
+        ([], {}, "empty"),
+        (None, {}, "a string, or a list"),
+        ([{"role": "user"}], {}, "must be a string"),
+        ([{"role": "pirate", "content": "Arr"}], {}, "role"),
+        (tiny.STORY * 2, {}, "takes at most 2,048"),
+        (QUESTION, {"max_tokens": 0}, "at least 1"),
+        (QUESTION, {"temperature": -1}, "temperature"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_question_is_refused_at_once(question, options, message):
+    with pytest.raises(locas.LocasError, match=message):
+        locas.attach(tiny.model(), tiny.tokenizer()).ask(question, stream=True, **options)
+
+
+def test_complete_goes_on_from_the_reading_and_changes_nothing():
+    still = locas.Recipe(learning_rate=0.0)  # so that the carried keys are a stock pass's
+    model = locas.attach(tiny.model(), tiny.tokenizer(), preset=still)
+    model.read(tiny.SEQUEL)
+    ids = model.tokenizer.encode(tiny.SEQUEL)
+    then = model.tokenizer.encode(" the", add_special_tokens=False)
+
+    assert model.complete(max_tokens=20) == stock_reply(model, ids, 20)
+    model.score(tiny.STORY[:200])
+    assert model.complete(" the", max_tokens=20) == stock_reply(model, ids + then, 20)
+    assert len({model.complete(max_tokens=20, temperature=1.0) for _ in range(3)}) > 1
+
+
+def test_complete_on_an_opened_memory_goes_on_from_its_last_source(tiny_folder):
+    locas.open("notes", create=True, model=tiny_folder).read(tiny.SEQUEL)
+    model = locas.open("notes", dtype="float32")
+    expected = stock_reply(model, model.tokenizer.encode(tiny.SEQUEL), 20)
+    assert model.complete(max_tokens=20) == expected
+
+
+def test_complete_needs_something_to_go_on_from():
+    with pytest.raises(locas.LocasError, match="nothing to go on from"):
+        locas.attach(tiny.model(), tiny.tokenizer()).complete()
