@@ -18,7 +18,9 @@ def folder():
     return Home().folder("notes")
 
 
-@pytest.mark.parametrize("name", ["../x", "a/b", "a\\b", "", ".", "..", ".a", "a\n", "a b", "x" * 61])
+@pytest.mark.parametrize(
+    "name", ["../x", "a/b", "a\\b", "", ".", "..", ".a", "a\n", "a b", "x" * 61]
+)
 def test_a_name_is_never_a_path(name, home):
     with pytest.raises(LocasError, match="can't be a memory's name"):
         Home().create(name, b"", SUMMARY)

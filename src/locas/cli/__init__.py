@@ -1,0 +1,57 @@
+"""The `locas` command. Torch is imported only inside the commands that need a model."""
+
+import sys
+from typing import Any
+
+import click
+
+from locas import __version__
+from locas.cli import ask, bench, manage, read
+from locas.cli.output import printable
+from locas.errors import LocasError
+
+
+class _Commands(click.Group):
+    """Ends a user's mistake with one message and no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LocasError as error:
+            raise click.ClickException(printable(str(error))) from error
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of a pipe has gone
+        except OSError as error:
+            raise click.ClickException(printable(str(error))) from error
+        except KeyboardInterrupt:
+            resumes = " The same command resumes." if ctx.invoked_subcommand == "read" else ""
+            click.echo(f"\nStopped.{resumes}", err=True)
+            sys.exit(130)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    name="locas",
+    cls=_Commands,
+    commands=[
+        read.read,
+        read.score,
+        ask.ask,
+        manage.list_,
+        manage.show,
+        manage.cp,
+        manage.rm,
+        manage.save,
+        manage.load,
+        bench.bench,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, prog_name="locas")
+def main() -> None:
+    """Give a language model a memory in its weights.
+
+    Memories are kept in your data folder, or in LOCAS_HOME if that is set.
+    """

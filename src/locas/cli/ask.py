@@ -1,0 +1,65 @@
+"""`locas ask`."""
+
+import sys
+
+import click
+
+import locas
+from locas.cli import options
+from locas.cli.output import printable, result
+from locas.errors import LocasError
+from locas.store.home import Home
+
+
+@click.command()
+@click.argument("name")
+@click.argument("question")
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(min=1),
+    default=200,
+    show_default=True,
+    help="The longest answer.",
+)
+@click.option("--temperature", type=float, default=0.0, help="Default: 0, the likeliest answer.")
+@click.option("--closed-book", is_flag=True, help="Insist on the weights alone.")
+@options.model
+@options.device
+@options.dtype
+@options.as_json
+def ask(
+    name: str,
+    question: str,
+    max_tokens: int,
+    temperature: float,
+    closed_book: bool,
+    model: str | None,
+    device: str | None,
+    dtype: str | None,
+    as_json: bool,
+) -> None:
+    """Ask a memory a question. The answer comes from its weights alone.
+
+    A QUESTION of - is read from standard input.
+    """
+    from locas.cli.progress import waiting
+
+    Home().folder(name)  # refuses an unknown name before any slow work
+    if question == "-":
+        question = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").strip()
+    if not question.strip():
+        raise LocasError("The question is empty.")
+    with waiting("Loading the model"):
+        reader = locas.open(name, model=model, device=device, dtype=dtype)
+    answer = reader.ask(
+        question,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        stream=True,
+        closed_book=closed_book,
+    )
+    if not as_json:
+        for piece in answer:
+            click.echo(printable(piece), nl=False)
+    document = {"answer": answer.text, "sources": answer.sources, "closed_book": answer.closed_book}
+    result(as_json, document, "")

@@ -1,0 +1,104 @@
+"""`locas bench`."""
+
+from dataclasses import asdict
+from importlib.util import find_spec
+
+import click
+
+from locas.cli import options
+from locas.cli.output import figure, note, result, table
+from locas.errors import LocasError
+from locas.recipe import DEFAULT_MODEL
+
+_METHODS = ["locas", "locas-paper", "temp-lora"]
+
+
+@click.command()
+@click.argument("file")
+@click.option("-m", "--model", default=DEFAULT_MODEL, show_default=True, help="Hub name or folder.")
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(min=2),
+    default=16_384,
+    show_default=True,
+    help="Tokens to read. The 4,096 after them are scored with the memory frozen.",
+)
+@click.option(
+    "--method",
+    "methods",
+    type=click.Choice(_METHODS),
+    multiple=True,
+    help="Run only this learner beside the references. Can be repeated.",
+)
+@click.option(
+    "--lora-lr",
+    type=click.FloatRange(0, 1, min_open=True),
+    help="Temp-LoRA's learning rate. Default: the best of three, chosen once for each model.",
+)
+@click.option("--threads", type=click.IntRange(min=1), help="CPU threads. Default: torch's choice.")
+@options.window
+@options.encoding
+@options.device
+@options.dtype
+@options.as_json
+def bench(
+    file: str,
+    model: str,
+    max_tokens: int,
+    methods: tuple[str, ...],
+    lora_lr: float | None,
+    threads: int | None,
+    window: int | None,
+    encoding: str | None,
+    device: str | None,
+    dtype: str | None,
+    as_json: bool,
+) -> None:
+    """Compare Locas with no memory and with Temp-LoRA.
+
+    Each method runs in a process of its own, on the same tokens. The baselines' losses are
+    cached, and times are always measured afresh, on the first 4,096 tokens.
+    """
+    from locas.sources.files import checked_inputs
+
+    chosen = [method for method in _METHODS if method in methods or not methods]
+    if "temp-lora" in chosen and find_spec("peft") is None:
+        raise LocasError(
+            'Temp-LoRA needs PEFT. Run `pip install ".[bench]"` in a clone of Locas, '
+            "or `pip install peft`, or leave it out with --method locas."
+        )
+    with checked_inputs([file], encoding) as inputs:
+        if len(inputs.files) > 1:
+            raise LocasError(f"{file} is a folder of several texts, and bench takes one.")
+        from locas.evals import bench as benchmark
+        from locas.evals.methods import prepare
+
+        setup = prepare(inputs.files[0], model, max_tokens, window, device, dtype, threads)
+        outcome = benchmark.run(setup, chosen, lora_lr, note)
+    header = ["Method", "Perplexity", "Gain", "Afterwards", "Seconds", "vs stock", "Parameters"]
+    rows = [
+        [
+            row.method,
+            figure(row.perplexity, ".3f"),
+            figure(row.gain, ".4f"),
+            figure(row.gain_afterwards, ".4f"),
+            figure(row.seconds, ".1f"),
+            figure(row.time_over_stock, ".2f", "x"),
+            figure(row.parameters or None, ","),
+            figure(row.peak_ram_gb, ".2f", " GB"),
+        ]
+        for row in outcome.rows
+    ]
+    lines = [
+        f"{outcome.model}, {outcome.dtype}, window {outcome.window:,}, {outcome.hardware}",
+        f"{outcome.tokens:,} tokens read, the first {outcome.timed_tokens:,} timed, "
+        f"and {outcome.tokens_afterwards:,} scored afterwards",
+        "",
+        table([*header, "Peak RAM"], rows),
+        "",
+        "Gain is ln(perplexity with learning off / with it on).",
+        f"Stock transformers, recomputing the window, gives {outcome.recomputed_perplexity:.3f}.",
+    ]
+    if outcome.lora_learning_rate is not None:
+        lines.append(f"Temp-LoRA's learning rate is {outcome.lora_learning_rate:g}.")
+    result(as_json, asdict(outcome), "\n".join(lines))

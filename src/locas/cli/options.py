@@ -1,0 +1,33 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+
+import click
+
+from locas.recipe import DEFAULT_MODEL
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+yes = click.option("-y", "--yes", is_flag=True, help="Don't ask first.")
+model = click.option(
+    "-m",
+    "--model",
+    help=f"A hub name or a folder. Default: the memory's own, or else {DEFAULT_MODEL}.",
+)
+device = click.option("--device", help="cpu, cuda, cuda:N or mps. Default: the best there is.")
+dtype = click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16"]),
+    help="Default: bfloat16 where the device has it natively.",
+)
+window = click.option(
+    "--window", type=int, help="The most tokens that any token attends to. Default: 2048."
+)
+encoding = click.option("--encoding", help="The files' encoding, when it can't be told.")
+max_tokens = click.option(
+    "--max-tokens", type=click.IntRange(min=2), help="Take only the first N tokens of the input."
+)
+losses = click.option(
+    "--losses",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write each token's loss to this new file, one to a line.",
+)

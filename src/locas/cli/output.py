@@ -1,0 +1,56 @@
+"""Results go to stdout and notes to stderr. Users' text is never markup or a terminal command."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+
+import click
+
+from locas.errors import LocasError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, but for tabs and line feeds."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def result(as_json: bool, document: Mapping[str, object], text: str) -> None:
+    click.echo(json.dumps(document, indent=2, allow_nan=False) if as_json else printable(text))
+
+
+def note(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Aligned columns: the first `left` to the left, and the figures after them to the right."""
+    lines = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if column < left else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ).rstrip()
+        for line in lines
+    )
+
+
+def figure(value: float | None, style: str, unit: str = "") -> str:
+    return "" if value is None else f"{value:{style}}{unit}"
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Go on only with the user's consent."""
+    if yes:
+        return
+    try:
+        agreed = click.confirm(printable(question), err=True)
+    except click.Abort:
+        agreed = False
+        click.echo(err=True)
+    if not agreed:
+        hint = "" if sys.stdin.isatty() else " Pass --yes to go ahead without being asked."
+        raise LocasError(f"Nothing was changed.{hint}")

@@ -1,0 +1,63 @@
+"""Shows how a reading is going, on stderr: a bar on a terminal, and plain lines in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from rich import progress
+from rich.console import Console
+
+from locas.cli.output import note
+
+if TYPE_CHECKING:
+    from locas import Progress
+
+_LOG_SECONDS = 10.0
+
+
+@contextmanager
+def waiting(message: str) -> Iterator[None]:
+    """A spinner, on a terminal only."""
+    with Console(stderr=True).status(message):
+        yield
+
+
+class Meter:
+    """Counts `total` tokens, over one source after another."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.behind = 0  # the tokens of earlier sources
+        self._logged = -_LOG_SECONDS
+        console = Console(stderr=True)
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=None),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("", total=total)
+
+    def __enter__(self) -> "Meter":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def __call__(self, now: "Progress") -> None:
+        done, rate = self.behind + now.place, now.tokens / now.seconds
+        left = timedelta(seconds=round((self.total - done) / rate))
+        line = (
+            f"{done:,}/{self.total:,} tokens, {rate:,.0f} tokens/s, {left} left, "
+            f"perplexity {now.perplexity:.2f}"
+        )
+        self._bar.update(self._task, completed=done, description=line)
+        if self._bar.disable and time.monotonic() - self._logged >= _LOG_SECONDS:
+            self._logged = time.monotonic()
+            note(line)

@@ -1,0 +1,201 @@
+"""`locas read` and `locas score`: the same loop over the same inputs, with learning on or off."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import locas
+from locas.cli import options
+from locas.cli.output import note, result
+from locas.durable import write_whole
+from locas.errors import LocasError
+from locas.recipe import DEFAULT_MODEL, PRESETS
+from locas.store.home import Home
+
+if TYPE_CHECKING:
+    from locas.cli.progress import Meter
+    from locas.sources.files import TextFile
+
+    Reports = list[tuple[str, locas.Report]]
+
+
+@click.command()
+@click.argument("name")
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@options.model
+@click.option("--preset", type=click.Choice(list(PRESETS)), help="The recipe of a new memory.")
+@click.option("--width", type=click.IntRange(min=1), help="Slots in each layer of a new memory.")
+@click.option("--date", help="The sources' date, such as 2025-03-14.")
+@options.window
+@options.max_tokens
+@options.encoding
+@options.losses
+@options.device
+@options.dtype
+@options.as_json
+def read(
+    name: str,
+    files: tuple[str, ...],
+    model: str | None,
+    preset: str | None,
+    width: int | None,
+    date: str | None,
+    window: int | None,
+    max_tokens: int | None,
+    encoding: str | None,
+    losses: Path | None,
+    device: str | None,
+    dtype: str | None,
+    as_json: bool,
+) -> None:
+    """Create or continue a memory from text and Markdown.
+
+    FILE is a file, a folder, or - for standard input. Text that the memory has read is
+    skipped, and an interrupted read goes on from its last checkpoint.
+    """
+    from locas.cli.progress import waiting
+
+    Home().exists(name)  # refuses a bad name before any slow work
+    with _inputs(files, encoding, losses) as sources:
+        with waiting("Loading the model"):
+            reader = locas.open(
+                name,
+                create=True,
+                model=model,
+                preset=preset,
+                width=width,
+                device=device,
+                dtype=dtype,
+            )
+        reports = _each(
+            reader,
+            sources,
+            max_tokens,
+            lambda file, limit, meter: reader.read(
+                file, file.name, date, window, max_tokens=limit, progress=meter
+            ),
+        )
+    memory = reader.memory
+    skipped = [source for source, report in reports if not report.tokens]
+    totals = _totals(reports, losses)
+    lines = [f"Skipped {source}: already read." for source in skipped]
+    if totals["tokens"]:
+        lines.append(f"Read {_sentence(totals)}")
+    lines.append(
+        f"{name} has learned {memory.tokens:,} tokens in {memory.parameters:,} parameters."
+    )
+    document = {"name": name, "model": memory.model, "parameters": memory.parameters}
+    result(as_json, {**document, **totals, "skipped": skipped}, "\n".join(lines))
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--memory", "name", metavar="NAME", help="Score with this memory on.")
+@options.model
+@options.window
+@options.max_tokens
+@options.encoding
+@options.losses
+@options.device
+@options.dtype
+@options.as_json
+def score(
+    files: tuple[str, ...],
+    name: str | None,
+    model: str | None,
+    window: int | None,
+    max_tokens: int | None,
+    encoding: str | None,
+    losses: Path | None,
+    device: str | None,
+    dtype: str | None,
+    as_json: bool,
+) -> None:
+    """Measure perplexity, without learning."""
+    from locas.cli.progress import waiting
+
+    if name is not None:
+        Home().folder(name)  # refuses an unknown name before any slow work
+    with _inputs(files, encoding, losses) as sources:
+        with waiting("Loading the model"):
+            if name is None:
+                scorer = locas.load(model or DEFAULT_MODEL, device=device, dtype=dtype)
+            else:
+                scorer = locas.open(name, model=model, device=device, dtype=dtype)
+        reports = _each(
+            scorer,
+            sources,
+            max_tokens,
+            lambda file, limit, meter: scorer.score(file, window, max_tokens=limit, progress=meter),
+        )
+    totals = _totals(reports, losses)
+    document = {"memory": name, "model": scorer.memory.model, **totals}
+    result(as_json, document, f"Scored {_sentence(totals)}")
+
+
+@contextmanager
+def _inputs(
+    arguments: Sequence[str], encoding: str | None, losses: Path | None
+) -> Iterator[list["TextFile"]]:
+    from locas.sources.files import checked_inputs
+
+    if losses is not None and (losses.exists() or not losses.parent.is_dir()):
+        raise LocasError(f"--losses needs a new file in a folder that exists, not {losses}.")
+    with checked_inputs(arguments, encoding) as inputs:
+        for path in inputs.passed_over:
+            note(f"Passing over {path}: not a text or Markdown file.")
+        yield inputs.files
+
+
+def _each(
+    model: "locas.Model",
+    files: list["TextFile"],
+    max_tokens: int | None,
+    run: Callable[["TextFile", int, "Meter"], "locas.Report"],
+) -> "Reports":
+    """Share `max_tokens` among the files in order, which checks them all, then run each."""
+    from locas.cli.progress import Meter
+
+    shares: list[tuple[TextFile, int]] = []
+    total = 0
+    for file in files:
+        try:
+            share = model.count_tokens(file)
+        except LocasError as error:
+            raise LocasError(f"{file.name}: {error}") from error
+        if max_tokens is not None:
+            share = min(share, max_tokens - total)
+        if share >= 2:
+            shares.append((file, share))
+            total += share
+    reports = []
+    with Meter(total) as meter:
+        for file, share in shares:
+            reports.append((file.name, run(file, share, meter)))
+            meter.behind += share
+    return reports
+
+
+def _totals(reports: "Reports", losses_path: Path | None) -> dict[str, Any]:
+    whole = locas.Report(
+        tokens=sum(report.tokens for _, report in reports),
+        seconds=math.fsum(report.seconds for _, report in reports),
+        losses=[loss for _, report in reports for loss in report.losses],
+    )
+    if losses_path is not None:
+        write_whole(losses_path, "".join(f"{loss:.6f}\n" for loss in whole.losses).encode())
+    sources = [{"name": source, **_figures(report)} for source, report in reports]
+    return {**_figures(whole), "sources": sources}
+
+
+def _figures(report: "locas.Report") -> dict[str, Any]:
+    perplexity = report.perplexity if report.losses else None
+    return {"tokens": report.tokens, "perplexity": perplexity, "seconds": report.seconds}
+
+
+def _sentence(totals: dict[str, Any]) -> str:
+    return "{tokens:,} tokens in {seconds:.1f} s, at perplexity {perplexity:.2f}.".format(**totals)

@@ -1,0 +1,1 @@
+"""Benchmarks and their baselines. They call the same code that users do."""

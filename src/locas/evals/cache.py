@@ -1,0 +1,27 @@
+"""Keeps the baselines' losses, which are slow to get and never change. Times are not kept."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from locas.durable import write_whole
+from locas.store.home import Home
+
+
+def cached(key: list[Any], compute: Callable[[], Any]) -> Any:
+    """The JSON value kept for `key`, which names all that it depends on."""
+    path = path_for(key)
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads(path.read_bytes())
+    value = compute()
+    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(exist_ok=True)
+    write_whole(path, json.dumps(value).encode())
+    return value
+
+
+def path_for(key: list[Any]) -> Path:
+    return Home().path / "bench" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"

@@ -1,0 +1,41 @@
+"""What a benchmark ran on, and how much of it was used."""
+
+import platform
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+
+def hardware(device: torch.device, threads: int) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    processor = _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
+    if device.type == "mps":
+        return f"{processor} (MPS)"
+    return f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {threads} threads"
+
+
+def versions() -> dict[str, str]:
+    wanted = {"locas", "torch", "transformers", "peft"}
+    found = (next(iter(metadata.distributions(name=name)), None) for name in sorted(wanted))
+    return {package.name: package.version for package in found if package is not None}
+
+
+def peak_ram_gb() -> float | None:
+    """This process's peak resident memory. Linux's getrusage would count its parent's too."""
+    if kilobytes := _proc_field("self/status", "VmHWM"):
+        return int(kilobytes.split()[0]) * 1024 / 1e9
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+    return None
+
+
+def _proc_field(file: str, field: str) -> str | None:
+    path = Path("/proc") / file
+    match = re.search(rf"^{field}\s*:\s*(.+)$", path.read_text(), re.M) if path.exists() else None
+    return match[1] if match else None

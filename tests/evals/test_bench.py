@@ -1,0 +1,92 @@
+import math
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import tiny
+import torch
+
+import locas
+from locas.evals import bench
+from locas.evals.stock import piecewise_losses, recomputed_chunks, recomputed_losses
+from locas.evals.temp_lora import temp_lora
+
+IDS = torch.tensor(tiny.tokenizer().encode(tiny.SEQUEL))
+
+
+def test_recomputed_chunks_score_each_token_once_inside_the_window():
+    ids = torch.arange(100)
+    chunks = list(recomputed_chunks(ids, 32))
+    assert torch.equal(torch.cat([tokens[-scored:] for tokens, scored in chunks]), ids[1:])
+    assert max(len(tokens) - 1 for tokens, _ in chunks) == 32
+
+
+@pytest.mark.parametrize("losses", [recomputed_losses, piecewise_losses])
+def test_references_are_one_stock_pass_when_the_text_fits(losses):
+    model = tiny.model()
+    expected = tiny.stock_losses(model, IDS[:60].tolist())
+    assert losses(model, IDS[:60], 64).tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_temp_lora_scores_before_it_learns_and_comes_off_cleanly():
+    model = tiny.model()
+    bare, off = tiny.logits(model), recomputed_losses(model, IDS, 64)
+
+    with temp_lora(model, 1e-3) as baseline:
+        on = torch.cat(list(baseline.read(IDS, 64)))
+
+    torch.testing.assert_close(on[:32], off[:32])
+    assert on[32:].mean() < off[32:].mean()
+    inputs_and_outputs = 2 * (32 + 32) + 2 * (32 + 16) + 3 * (32 + 96)  # q, o; k, v; the FFN
+    assert baseline.parameters == 4 * 64 * inputs_and_outputs
+    assert torch.equal(tiny.logits(model), bare)
+
+
+def test_bench_reports_what_the_library_measures_and_caches_only_losses(
+    cli, story, tiny_folder, monkeypatch
+):
+    stages = []
+
+    def here(method, *arguments):
+        stages.append(method.__name__)
+        return method(*arguments)
+
+    monkeypatch.setattr(bench, "_in_new_process", here)
+    command = ("bench", story, "-m", tiny_folder, "--max-tokens", "400", "--window", "128")
+    first = cli.json(*command)
+    assert stages.count("run_temp_lora") == 4
+    stages.clear()
+    second = cli.json(*command)
+    assert (stages.count("run_temp_lora"), stages.count("run_recomputed")) == (1, 0)
+
+    rows = {row["method"]: row for row in first["rows"]}
+    assert list(rows) == ["stock-pass", "no-memory", "locas", "locas-paper", "temp-lora"]
+    model = locas.load(tiny_folder)
+    following = torch.tensor(model.tokenizer.encode(tiny.STORY)[400:], device=model.hf_model.device)
+    bare = piecewise_losses(model.hf_model, following, 128).mean()
+    off = model.score(tiny.STORY, 128, max_tokens=400)
+    on = model.read(tiny.STORY, window=128, max_tokens=400)
+    after = piecewise_losses(model.hf_model, following, 128).mean()
+    assert rows["locas"]["gain"] == pytest.approx(fmean(off.losses) - fmean(on.losses))
+    assert rows["locas"]["gain_afterwards"] == pytest.approx(float(bare - after), abs=1e-5)
+    assert rows["locas"]["parameters"] == model.memory.parameters
+    lora = rows["temp-lora"]
+    assert lora["gain"] == pytest.approx(
+        math.log(first["recomputed_perplexity"] / lora["perplexity"])
+    )
+    assert first["lora_learning_rate"] == 1e-3  # a random model has much to learn
+    assert second["rows"][-1]["gain"] == lora["gain"]
+    assert second["rows"][-1]["seconds"] != lora["seconds"]
+
+
+def test_bench_runs_in_processes_of_its_own_and_prints_a_table(cli, tiny_folder):
+    Path("short.txt").write_text(tiny.SEQUEL)
+    table = cli("bench", "short.txt", "-m", tiny_folder, "--method", "locas").stdout
+    (row,) = (line for line in table.splitlines() if line.startswith("locas"))
+    assert row.endswith(" GB")
+    assert "temp-lora" not in table
+
+
+def test_a_missing_extra_gives_the_install_command(cli, story, monkeypatch):
+    monkeypatch.setattr("locas.cli.bench.find_spec", lambda _: None)
+    assert 'pip install ".[bench]"' in cli.error("bench", story)
