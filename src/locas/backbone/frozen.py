@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -51,7 +50,7 @@ class Backbone:
         self.beside: Beside | None = None
 
         self._architecture = architecture_of(self.name, model.config.model_type)
-        self._layers: Any = model.base_model.get_submodule(self._architecture.layers)
+        self._layers = list(model.base_model.get_submodule(self._architecture.layers).children())
         self._ffns = [layer.get_submodule(self._architecture.ffn) for layer in self._layers]
         self._hooks = [
             ffn.register_forward_hook(partial(self._add_beside, number))

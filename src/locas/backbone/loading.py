@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import constants, errors
@@ -53,7 +54,7 @@ def _load(
     tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=local, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LocasError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
-    model, info = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         name,
         dtype=dtype,
         local_files_only=local,
@@ -61,6 +62,7 @@ def _load(
         use_safetensors=True,
         output_loading_info=True,
     )
+    model, info = loaded
     if missing := sorted(info["missing_keys"]):
         raise LocasError(f"{name} is not a whole language model: it lacks {missing[0]}.")
     return model, tokenizer

@@ -22,9 +22,7 @@ class Tokens:
         self.opening: list[int] = marked[: marked.index(self.encode("a")[0])]  # BOS, or nothing
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=True, verbose=False
-        )
+        return self._encode(text, split_special_tokens=True)
 
     def stream(self, pieces: Iterable[str]) -> Iterator[int]:
         """The tokens of the joined pieces, after the opening ones.
@@ -76,7 +74,7 @@ class Tokens:
             )
         except TemplateError as error:
             raise LocasError(f"The model's chat template refused the messages: {error}") from error
-        return self.tokenizer.encode(cast(str, prompt), add_special_tokens=False, verbose=False)
+        return self._encode(cast(str, prompt), split_special_tokens=False)
 
     def _defuse(self, text: str) -> str:
         """Break each spelled-out control token with a zero-width space."""
@@ -84,6 +82,12 @@ class Tokens:
             if token.special:
                 text = text.replace(token.content, f"{token.content[0]}\u200b{token.content[1:]}")
         return text
+
+    def _encode(self, text: str, split_special_tokens: bool) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=split_special_tokens, verbose=False
+        )
+        return ids
 
     def _decode(self, ids: list[int]) -> str:
         text = self.tokenizer.decode(

@@ -101,7 +101,7 @@ def optimiser_for(recipe: Recipe) -> Optimiser:
 
 def _rms(x: Tensor) -> Tensor:
     """The root mean square of the lengths of each matrix's rows."""
-    return torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True) / math.sqrt(x.shape[-2])
+    return (x.square().sum((-2, -1), keepdim=True) / x.shape[-2]).sqrt()
 
 
 def _solve(covariance: Tensor, damping: float, x: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ class Memory:
     def from_bytes(cls, content: bytes, name: str) -> "Memory":
         """`name` is what errors call the file."""
         header, tensors = file.decode(content, name)
-        return cls(**vars(header), **tensors)
+        return cls(**{**vars(header), **tensors})
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Memory":

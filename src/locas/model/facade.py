@@ -64,15 +64,16 @@ class Model:
             raise LocasError("The memory is disabled, so it can't learn. Use score() instead.")
         name = "text" if source is None else require_text("The source's name", source)
         day = iso_date(date)
+        size = self._backbone.window(window).size
         pieces = self._checked(text, source or "The text", max_tokens)
         if self._stored is None:
-            self._reading = self._start(GluLearner(self._backbone, self._memory), window)
+            self._reading = self._start(GluLearner(self._backbone, self._memory), size)
             return self._reading.run(self._backbone.tokens.stream(pieces), max_tokens, progress)
         with self._stored.writing():
             if self._stored.exists():  # another process, or an interrupted read, may differ
                 advice = "It was replaced since it was opened. Open it again."
                 self._use(self._stored.current(), self._stored.name, advice)
-            reading = self._start(GluLearner(self._backbone, self._memory), window)
+            reading = self._start(GluLearner(self._backbone, self._memory), size)
             accepted = self._stored.accept(self._memory, pieces, name, day)
             report = self._stored.read(self._memory, accepted, reading, max_tokens, progress)
         self._reading = reading if reading.place else None
