@@ -34,6 +34,7 @@ def assert_resumes(cli, command):
     assert tiny.same_weights(locas.open("notes").memory, unbroken)
     ours, theirs = (cli.json("show", name)["sources"][0] for name in ("notes", "unbroken"))
     assert ours["perplexity"] == pytest.approx(theirs["perplexity"])
+    assert ours["finished"] == theirs["finished"]
     assert sorted(p.suffix for p in Home().folder("notes").path.iterdir()) == [".locas", ".sqlite"]
     return learned
 
@@ -55,7 +56,7 @@ def test_a_killed_read_resumes(cli, command, kill):
 
 
 def test_the_disk_as_a_kill_would_leave_it_at_each_write_resumes(cli, command, home, monkeypatch):
-    command += ["--max-tokens", "100"]
+    Path(command[2]).write_text(tiny.SEQUEL[:170], encoding="utf-8")
     moments = []
 
     def copy_then(act):
@@ -75,7 +76,8 @@ def test_the_disk_as_a_kill_would_leave_it_at_each_write_resumes(cli, command, h
     for moment in moments:
         monkeypatch.setenv("LOCAS_HOME", moment)
         places.add(assert_resumes(cli, command))
-    assert places == {0, 33, 65, 97, 100}
+    total = locas.open("notes").memory.tokens
+    assert places == {0, *range(33, total, 32), total}
 
 
 @pytest.mark.parametrize("failing", [0, 2, 3, 5, 7, 9])
@@ -108,3 +110,10 @@ def test_a_catalogue_that_cannot_grow_keeps_the_last_version(cli, notes):
     assert "Check that the disk has room" in done.stderr
     assert "Traceback" not in done.stderr
     assert cli.json("show", notes) == before
+
+
+def test_memories_are_shown_on_a_disk_with_no_room_at_all(cli, notes):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    program = [sys.executable, "-c", f"from locas.cli import main; {limit}; main()", "show", notes]
+    done = subprocess.run(program, capture_output=True, text=True)
+    assert done.stdout == cli("show", notes).stdout

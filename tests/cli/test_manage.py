@@ -34,7 +34,9 @@ def test_rm_asks_first(cli, notes, home):
 def test_save_and_load_move_the_weights_and_no_text(cli, notes):
     cli("save", notes, "notes.locas")
     cli("load", "back", "notes.locas")
+    cli("load", "piped", "-", stdin=Path("notes.locas").read_bytes())
 
+    assert cli.json("show", "piped")["tokens"] > 0
     assert tiny.same_weights(locas.open("back").memory, locas.open(notes).memory)
     back, original = cli.json("show", "back"), cli.json("show", notes)
     assert (back["tokens"], back["model"]) == (original["tokens"], original["model"])

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import tiny
+from filelock import FileLock
 
 import locas
-from locas.store.home import Home
 
 
 def snapshot(home):
@@ -145,8 +145,8 @@ def test_a_memory_keeps_its_backbone_and_shape(cli, notes, home, other_folder, t
     assert snapshot(home) == before
 
 
-def test_a_second_writer_is_told_why_not_and_readers_go_on(cli, notes):
-    with Home().writing(notes):
+def test_a_second_writer_is_told_why_not_and_readers_go_on(cli, notes, home):
+    with FileLock(home / "locks/notes.lock"):
         assert "being written by another" in cli.error("read", notes, "-", stdin=tiny.SEQUEL)
         assert "being written by another" in cli.error("rm", notes, "--yes")
         assert cli.json("show", notes)["tokens"] > 0

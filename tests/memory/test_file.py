@@ -1,3 +1,4 @@
+import copy
 import json
 import pickle
 from pathlib import Path
@@ -28,11 +29,11 @@ def rewrite(change):
 
 
 def assert_refused(model, message):
-    before = model.memory
+    before = copy.copy(model.memory)
     with pytest.raises(locas.LocasError, match=message) as error:
         model.load_memory("bad.locas")
     assert "bad.locas" in str(error.value)
-    assert model.memory is before
+    assert tiny.same_weights(model.memory, before)
 
 
 def test_a_file_holds_its_version_and_no_source_text(saved):

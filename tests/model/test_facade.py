@@ -64,8 +64,13 @@ def test_attach_leaves_the_model_as_its_owner_had_it(dtype):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_reading_learns_inside_a_callers_no_grad(model, mode):
     expected = locas.attach(tiny.model(), tiny.tokenizer()).read(tiny.SEQUEL).losses
+    model.memory.save("new.locas")
     with mode():
+        model.load_memory("new.locas")
         assert model.read(tiny.SEQUEL).losses == expected
+        model.memory.save("read.locas")
+        model.load_memory("read.locas")
+    assert model.read(tiny.SEQUEL).losses != expected
 
 
 @pytest.mark.parametrize(
@@ -99,6 +104,8 @@ def test_a_disabled_memory_does_not_learn(model):
 def test_a_model_has_one_memory_at_a_time(model):
     with pytest.raises(locas.LocasError, match="already has a memory"):
         locas.attach(model.hf_model, model.tokenizer)
+    with pytest.raises(locas.LocasError, match="already has a memory"):
+        locas.attach(copy.deepcopy(model.hf_model), model.tokenizer)
     again = locas.attach(model.detach(), model.tokenizer)
     with pytest.raises(locas.LocasError, match="detached"):
         model.read(tiny.SEQUEL)

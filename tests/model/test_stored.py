@@ -98,3 +98,17 @@ def test_loading_a_file_leaves_the_stored_memory_alone(model):
 def test_opening_needs_the_memory_to_exist():
     with pytest.raises(locas.LocasError, match="no memory named notes"):
         locas.open("notes")
+
+
+def test_a_removed_memory_is_not_brought_back(model):
+    model.read(tiny.SEQUEL)
+    Home().remove("notes")
+    with pytest.raises(locas.LocasError, match="removed"):
+        model.read(tiny.STORY)
+    assert Home().names() == []
+
+
+def test_a_first_source_that_fails_midway_leaves_no_memory(model):
+    with pytest.raises(locas.LocasError, match="must be a string"):
+        model.read(["A good start. ", b"bytes"])
+    assert Home().names() == []

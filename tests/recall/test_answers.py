@@ -32,7 +32,8 @@ def test_an_answer_is_what_stock_generate_gives_with_the_memory_on(model):
     assert model.ask(messages, max_tokens=30).text == answer.text
     assert (answer.sources, answer.closed_book) == ([], True)
     with model.disable_memory():
-        assert model.ask(QUESTION, max_tokens=30).text != answer.text
+        taken_later = model.ask(QUESTION, max_tokens=30, stream=True)
+    assert taken_later.text != answer.text
 
 
 def test_a_streamed_answer_is_generated_as_it_is_taken(model):

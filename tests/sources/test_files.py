@@ -29,6 +29,7 @@ def read(content, encoding=None):
         *((CHINESE, e) for e in UNICODE),
         ("I don’t know.\n", "cp1252"),
         ("Größe\n", "cp1252"),
+        ("他说：“谢谢。”她笑了笑，没有回答。\n", "gb18030"),
         ("\ufeff" + CHINESE, "utf-16-be"),
         ("\ufeff" + CHINESE, "gb18030"),
     ],
@@ -44,6 +45,8 @@ def test_every_encoding_and_line_end_reads_as_the_clean_file(text, encoding, lin
         ("你好", "gb18030"),
         ("Смотритель зажигает маяк каждый вечер.", "cp1251"),
         ("これは日本語の文章です。灯台を守る。", "shift_jis"),
+        ("這是一個燈塔的故事，瑪拉看守著它。", "big5"),
+        ("안녕하세요 오늘 날씨가 좋습니다", "euc_kr"),
         ("Plain words.", "utf-16-le"),
     ],
 )

@@ -16,9 +16,9 @@ _STRIDE = 2_654_435_761  # a prime, so that the samples scatter over rows and co
 _RELATIVE, _ABSOLUTE = 2**-7, 1e-6
 
 
-def fingerprint(base_model: nn.Module) -> str:
+def fingerprint(model: nn.Module) -> str:
     """A digest of the matrices' shapes, a colon, and the sampled weights in base64."""
-    named = dict(base_model.named_parameters())
+    named = dict(model.named_parameters(remove_duplicate=False))  # the head, tied or not
     matrices = [named[name].detach() for name in sorted(named) if named[name].ndim == 2]
     samples = []
     for number, matrix in enumerate(matrices):

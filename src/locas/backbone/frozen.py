@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +22,6 @@ MIN_WINDOW = 16
 Beside = Callable[[int, Tensor], Tensor | None]
 """Given a layer's number and its FFN's input, what to add to the FFN's output, if anything."""
 
-_attached: "WeakSet[nn.Module]" = WeakSet()
-
 
 @dataclass(frozen=True)
 class Slots:
@@ -40,10 +37,10 @@ class Backbone:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.name: str = getattr(model, "name_or_path", "") or type(model).__name__
-        _check_usable(self.name, model)
+        _check_usable(self.name, model, tokenizer)
         self.model = model
         self.tokens = Tokens(tokenizer)
-        self.fingerprint = fingerprint(model.base_model)
+        self.fingerprint = fingerprint(model)
         self.activation: str = model.config.hidden_act
         self.hidden_size: int = model.config.hidden_size
         self.ffn_width: int = model.config.intermediate_size
@@ -53,10 +50,9 @@ class Backbone:
         self._layers = list(model.base_model.get_submodule(self._architecture.layers).children())
         self._ffns = [layer.get_submodule(self._architecture.ffn) for layer in self._layers]
         self._hooks = [
-            ffn.register_forward_hook(partial(self._add_beside, number))
+            ffn.register_forward_hook(partial(Backbone._add_beside, self, number))
             for number, ffn in enumerate(self._ffns)
         ]
-        _attached.add(model)
         attention.register()
 
     @property
@@ -152,8 +148,6 @@ class Backbone:
             self.beside = before
 
     def detach(self) -> None:
-        if self.attached:
-            _attached.discard(self.model)
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -184,15 +178,20 @@ class Backbone:
             set_to(True)
 
 
-def _check_usable(name: str, model: PreTrainedModel) -> None:
+def _check_usable(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     if not isinstance(model, PreTrainedModel):
         raise LocasError(f"Expected a transformers model, not a {type(model).__name__}.")
     architecture_of(name, model.config.model_type)
     if model.get_output_embeddings() is None:
         raise LocasError(f"{name} has no language-model head. Use AutoModelForCausalLM.")
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise LocasError(f"Expected a transformers tokenizer, not a {type(tokenizer).__name__}.")
+    if tokenizer.vocab_size > model.config.vocab_size:
+        raise LocasError(f"The tokenizer has more tokens than {name} has. Use the model's own.")
     if getattr(model.config, "quantization_config", None):
         raise LocasError(f"{name} is quantised, so its slots can't be cloned. Use the original.")
     if len({weight.device for weight in model.parameters()}) > 1:
         raise LocasError(f"{name} is spread over several devices. Move it to one.")
-    if model in _attached:
+    hooks = (hook for module in model.modules() for hook in module._forward_hooks.values())
+    if any(isinstance(hook, partial) and hook.func is Backbone._add_beside for hook in hooks):
         raise LocasError(f"{name} already has a memory attached. Call detach() on that one first.")

@@ -33,8 +33,8 @@ class Window:
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Append a chunk, and return all that it attends to. Only the chunk has a gradient."""
         if layer in self.keys:
-            keys = torch.cat([self.keys[layer], keys], dim=2)
-            values = torch.cat([self.values[layer], values], dim=2)
+            keys = torch.cat([self.keys[layer].to(keys), keys], dim=2)
+            values = torch.cat([self.values[layer].to(values), values], dim=2)
         self.keys[layer], self.values[layer] = keys.detach(), values.detach()
         return keys, values
 
@@ -63,7 +63,7 @@ class Window:
             for layer, tensor in tensors.items()
         }
 
-    def restore(self, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
+    def restore(self, state: dict[str, Tensor]) -> None:
         for layer in range(len(state) // 2):
-            self.keys[layer] = state[f"keys.{layer}"].to(device, dtype)
-            self.values[layer] = state[f"values.{layer}"].to(device, dtype)
+            self.keys[layer] = state[f"keys.{layer}"]
+            self.values[layer] = state[f"values.{layer}"]

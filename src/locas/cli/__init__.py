@@ -1,5 +1,6 @@
 """The `locas` command. Torch is imported only inside the commands that need a model."""
 
+import io
 import sys
 from typing import Any
 
@@ -23,6 +24,11 @@ class _Commands(click.Group):
             raise  # click ends quietly when the reader of a pipe has gone
         except OSError as error:
             raise click.ClickException(printable(str(error))) from error
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError) and "out of memory" not in str(error):
+                raise
+            advice = "Try a smaller --window or model, or --device cpu."
+            raise click.ClickException(f"The device ran out of memory. {advice}") from error
         except KeyboardInterrupt:
             resumes = " The same command resumes." if ctx.invoked_subcommand == "read" else ""
             click.echo(f"\nStopped.{resumes}", err=True)
@@ -55,3 +61,5 @@ def main() -> None:
 
     Memories are kept in your data folder, or in LOCAS_HOME if that is set.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe can't take every character
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,6 +1,7 @@
 """The commands that list, copy, remove, save and load memories."""
 
 import math
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,8 @@ def rm(name: str, yes: bool, as_json: bool) -> None:
 def save(name: str, file: Path, yes: bool, as_json: bool) -> None:
     """Write a memory's weights to one file, with no source text."""
     _, weights = Home().folder(name).weights()
+    if str(file) == "-":
+        raise LocasError("A memory is saved to a file, not to standard output. Name one.")
     if file.exists():
         if not file.is_file():
             raise LocasError(f"{file} is not an ordinary file, so it can't be replaced.")
@@ -105,12 +108,13 @@ def save(name: str, file: Path, yes: bool, as_json: bool) -> None:
 @click.argument("file", type=_FILE)
 @options.as_json
 def load(name: str, file: Path, as_json: bool) -> None:
-    """Store a saved file as a new memory."""
+    """Store a saved file, or - for standard input, as a new memory."""
     Home().check_free(name)
     from locas.memory.glu import Memory
     from locas.model.stored import StoredMemory
 
-    memory = Memory.load(file)
+    piped = str(file) == "-"
+    memory = Memory.from_bytes(sys.stdin.buffer.read(), "stdin") if piped else Memory.load(file)
     StoredMemory(name).create(memory)
     document = {"name": name, "model": memory.model, "tokens": memory.tokens}
     result(as_json, document, f"Loaded {name}: {memory.tokens:,} tokens, for {memory.model}.")

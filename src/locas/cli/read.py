@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,8 +59,20 @@ def read(
     """
     from locas.cli.progress import waiting
 
-    Home().exists(name)  # refuses a bad name before any slow work
-    with _inputs(files, encoding, losses) as sources:
+    home = Home()
+    home.exists(name)  # refuses a bad name before any slow work
+    with _inputs(files, encoding, losses) as sources, ExitStack() as locks:
+
+        def hold() -> None:
+            """Be the memory's writer until the last file. A new one is locked as it is made."""
+            if home.exists(name):
+                locks.enter_context(home.writing(name))
+
+        def read_one(file: "TextFile", limit: int, meter: "Meter") -> "locas.Report":
+            hold()
+            return reader.read(file, file.name, date, window, max_tokens=limit, progress=meter)
+
+        hold()
         with waiting("Loading the model"):
             reader = locas.open(
                 name,
@@ -71,14 +83,7 @@ def read(
                 device=device,
                 dtype=dtype,
             )
-        reports = _each(
-            reader,
-            sources,
-            max_tokens,
-            lambda file, limit, meter: reader.read(
-                file, file.name, date, window, max_tokens=limit, progress=meter
-            ),
-        )
+        reports = _each(reader, sources, max_tokens, read_one)
     memory = reader.memory
     skipped = [source for source, report in reports if not report.tokens]
     totals = _totals(reports, losses)
@@ -167,13 +172,14 @@ def _each(
             share = model.count_tokens(file)
         except LocasError as error:
             raise LocasError(f"{file.name}: {error}") from error
-        if max_tokens is not None:
-            share = min(share, max_tokens - total)
+        if max_tokens is not None and share > max_tokens - total:
+            note(f"--max-tokens leaves out {share - max_tokens + total:,} tokens of {file.name}.")
+            share = max_tokens - total
         if share >= 2:
             shares.append((file, share))
-            total += share
+        total += share
     reports = []
-    with Meter(total) as meter:
+    with Meter(sum(share for _, share in shares)) as meter:
         for file, share in shares:
             reports.append((file.name, run(file, share, meter)))
             meter.behind += share

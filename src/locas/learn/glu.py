@@ -23,19 +23,21 @@ class GluLearner:
 
     def learn(self, ids: Tensor, targets: Tensor, window: Window) -> Tensor:
         opening = len(window) == 0  # a source's first token is no chunk's target, but counts
-        # A float32 memory learns whatever modes the caller has switched on.
+        # It works on a copy, in float32, whatever modes the caller has switched on.
         with torch.inference_mode(False), torch.autocast(ids.device.type, enabled=False):
             memory = copy.copy(self.memory).to(ids.device)
             if not memory.layers:
                 clone_slots(memory, self.backbone, ids, window)
-            losses, gradients = backpropagate(self.backbone, memory, ids, targets, window)
             weights = torch.stack([memory.gates, memory.keys, memory.values])
+            memory.gates, memory.keys, memory.values = weights
+            memory.scales = memory.scales.clone()
+            losses, gradients = backpropagate(self.backbone, memory, ids, targets, window)
             weights -= self.optimiser.step(gradients, memory.tokens)
             lengths = weights.norm(dim=-1, keepdim=True)
             require_finite(losses, lengths)
-            memory.gates, memory.keys, memory.values = weights.div_(lengths.clamp_min(1))
+            weights /= lengths.clamp_min(1)
             memory.tokens += len(targets) + opening
-        vars(self.memory).update(vars(memory))
+        self.memory.become(memory)
         return losses
 
     def state(self) -> dict[str, Tensor]:

@@ -124,7 +124,7 @@ class Reading:
                     piece = self.recent[:-1][start : start + self.chunk]
                     self.backbone.run(torch.tensor(piece, device=self.backbone.device), self.window)
         else:
-            self.window.restore(_part(state, "window."), self.backbone.device, self.backbone.dtype)
+            self.window.restore(_part(state, "window."))
             self.learner.restore(_part(state, "learner."))
 
 

@@ -97,6 +97,10 @@ class Memory:
                 setattr(self, name, getattr(self, name).to(device))
         return self
 
+    def become(self, other: "Memory") -> None:
+        """Take all of `other`'s contents at once. Whoever holds this memory sees them."""
+        vars(self).update(vars(other))
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file, whole or not at all. It holds no source text."""
         write_whole(Path(path), self.to_bytes())

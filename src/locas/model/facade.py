@@ -28,7 +28,7 @@ class Model:
         self._memory = memory
         self._stored = stored
         self._reading: Reading | None = None  # where `complete` goes on from
-        backbone.beside = lambda layer, a: self._memory(layer, a)
+        backbone.beside = memory
 
     @property
     def memory(self) -> Memory:
@@ -155,8 +155,9 @@ class Model:
 
     def _use(self, memory: Memory, name: str, advice: str) -> None:
         check_fits(memory, self._backbone, name, advice)
-        memory.model = self._backbone.name  # the same weights may have moved
-        self._memory, self._reading = memory.to(self._backbone.device), None
+        memory.model = self.hf_model.name_or_path or memory.model  # the weights may have moved
+        self._memory.become(memory.to(self._backbone.device))
+        self._reading = None
 
     def _start(self, learner: Learner, window: int | None) -> Reading:
         chunk = self._memory.recipe.chunk

@@ -59,7 +59,7 @@ def open(
     One that exists must agree with those that are given.
     """
     stored = StoredMemory(name)
-    if create and not stored.exists():
+    if not stored.exists() and create:
         recipe = choose_recipe(preset or "default", width)
         with _hooked(*load_pretrained(str(model or DEFAULT_MODEL), device, dtype)) as backbone:
             return Model(backbone, _new_memory(backbone, recipe, width), stored)

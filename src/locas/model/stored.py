@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import islice
 
 import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from locas.errors import LocasError
 from locas.learn.reading import Progress, Reading, Report
 from locas.memory.file import serialise
 from locas.memory.glu import Memory
@@ -24,9 +26,15 @@ class StoredMemory:
     def __init__(self, name: str) -> None:
         self.name = name
         self._home = Home()
+        self._found = False
 
     def exists(self) -> bool:
-        return self._home.exists(self.name)
+        """A memory that was there and is gone is an error: writing would bring it back."""
+        found = self._home.exists(self.name)
+        if self._found and not found:
+            raise LocasError(f"{self.name} was removed after it was opened.")
+        self._found = found
+        return found
 
     def writing(self) -> AbstractContextManager[None]:
         return self._home.writing(self.name)
@@ -39,9 +47,12 @@ class StoredMemory:
         self._home.create(self.name, memory.to_bytes(), _summary(memory))
 
     def accept(self, memory: Memory, pieces: Iterable[str], name: str, date: str | None) -> Source:
-        if not self.exists():
-            self.create(memory)
-        return self._home.folder(self.name).catalogue.accept(pieces, name, date)
+        if self.exists():
+            return self._home.folder(self.name).catalogue.accept(pieces, name, date)
+        with self._home.creating(self.name, memory.to_bytes(), _summary(memory)) as folder:
+            source = folder.catalogue.accept(pieces, name, date)
+        self._found = True
+        return source
 
     def read(
         self,
@@ -52,10 +63,16 @@ class StoredMemory:
         progress: Callable[[Progress], None] | None,
     ) -> Report:
         """Read what is left of an accepted source. The caller holds `writing`."""
-        if source.finished or (limit is not None and limit <= max(source.tokens, 1)):
+        if source.finished or (limit is not None and limit < source.tokens):
             return Report(0, 0.0, [])
         folder = self._home.folder(self.name)
         ids = reading.backbone.tokens.stream(folder.catalogue.text(source.id))
+        if limit == source.tokens:  # nothing to learn, but a kill may have kept it from ending
+            if next(islice(ids, limit, None), None) is None:
+                folder.commit(
+                    memory.to_bytes(), _summary(memory), replace(source, finished=True), None
+                )
+            return Report(0, 0.0, [])
         if source.tokens:
             reading.resume(ids, source.tokens, _tensors(folder.resume_state(source)))
         saved = stepped = time.monotonic()

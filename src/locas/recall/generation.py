@@ -22,13 +22,18 @@ def generate(
     backbone: Backbone, window: Window, prompt: list[int], max_tokens: int, temperature: float
 ) -> Iterator[int]:
     """Tokens that follow `window` and `prompt`. At temperature 0 they are the likeliest."""
-    stop = backbone.stop_tokens
-    for _ in range(max_tokens):
-        token = _next_token(backbone, window, prompt, temperature)
-        if token in stop:
-            return
-        yield token
-        prompt = [token]
+    stop, beside = backbone.stop_tokens, backbone.beside  # as it is now, not when they are taken
+
+    def tokens(prompt: list[int]) -> Iterator[int]:
+        for _ in range(max_tokens):
+            with backbone.adding(beside):
+                token = _next_token(backbone, window, prompt, temperature)
+            if token in stop:
+                return
+            yield token
+            prompt = [token]
+
+    return tokens(prompt)
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ _LEGACY = ("cp1252", "gb18030")
 _CLEAN = 0.1  # the most mess, as charset-normalizer scores it, that real text shows
 _EVIDENCE_BYTES = 2**14
 _CONTROLS = re.compile(r"[\x01-\x06\x0e-\x19\x1c-\x1f]")
+_CHINESE_PUNCTUATION = re.compile("[“”‘’，。：；！？、（）《》…—]")
 _FOREIGN_SCRIPT = re.compile(rb"[\xc0-\xff]{5}")  # no Western word has five accents in a row
 
 
@@ -37,7 +38,7 @@ def choose_encoding(name: str, raw: BinaryIO) -> str:
     evidence = _non_ascii_words(raw)
     _check_not_damaged_utf8(name, raw, evidence)
     possible = [encoding for encoding in _LEGACY if _decodes(raw, encoding)]
-    clean = [e for e in possible if from_bytes(evidence, cp_isolation=[e], threshold=_CLEAN)]
+    clean = [e for e in possible if _is_clean(evidence, e)]
     if len(clean) == 1:
         return clean[0]
     if possible == ["cp1252"] and not _FOREIGN_SCRIPT.search(evidence):
@@ -57,6 +58,15 @@ def check_not_binary(name: str, text: str) -> None:
             f"{name} is a binary file, not text. Convert it to text, "
             "or if it is UTF-16 with no byte-order mark, pass --encoding utf-16-le."
         )
+
+
+def _is_clean(evidence: bytes, encoding: str) -> bool:
+    """Chinese dialogue is dense in punctuation, which would count as mess, so that is left out."""
+    if encoding == "gb18030":
+        evidence = _CHINESE_PUNCTUATION.sub("", evidence.decode(encoding, "replace")).encode(
+            encoding
+        )
+    return bool(from_bytes(evidence, cp_isolation=[encoding], threshold=_CLEAN))
 
 
 def _blocks(raw: BinaryIO) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 
 from locas.errors import LocasError
 
@@ -81,7 +82,7 @@ class Catalogue:
         self.path = path
 
     def create(self) -> None:
-        with self._connect(create=True) as database:
+        with self._connect("create") as database:
             database.executescript(_SCHEMA)
 
     def copy_to(self, path: Path) -> None:
@@ -116,7 +117,7 @@ class Catalogue:
 
     def accept(self, pieces: Iterable[str], name: str, date: str | None) -> Source:
         """Keep a source's text. Text that is already here, under any name, is that source."""
-        with self._connect() as database:
+        with self._connect("write") as database:
             new = database.execute(
                 "INSERT INTO sources (name, date, added) VALUES (?, ?, ?)", (name, date, _now())
             ).lastrowid
@@ -134,7 +135,7 @@ class Catalogue:
 
     def add_version(self, number: int, summary: Summary, source: Source | None) -> None:
         """Make a version current, and record how far `source` had been read by then."""
-        with self._connect() as database:
+        with self._connect("write") as database:
             if source is not None:
                 database.execute(
                     "UPDATE sources SET tokens = ?, loss = ?, finished = ? WHERE id = ?",
@@ -145,11 +146,28 @@ class Catalogue:
                 (number, _now(), source.id if source else None, json.dumps(asdict(summary))),
             )
 
-    @contextmanager
-    def _connect(self, create: bool = False) -> Iterator[sqlite3.Connection]:
-        address = f"{self.path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+    def _open(self, mode: str) -> sqlite3.Connection:
+        """Even a reader makes files beside a WAL database, which a full disk refuses. With no
+        log to replay, the database alone is whole, so a reader then takes it as it is."""
+        uri = self.path.absolute().as_uri()
+        address = f"{uri}?mode={'rwc' if mode == 'create' else 'rw'}"
+        database = sqlite3.connect(address, uri=True, timeout=30)
         try:
-            with closing(sqlite3.connect(address, uri=True, timeout=30)) as database, database:
+            database.execute("PRAGMA user_version")
+        except sqlite3.Error as error:
+            database.close()
+            log = Path(f"{self.path}-wal")
+            if mode != "read" or not _no_room(error) or (log.exists() and log.stat().st_size):
+                raise
+            return sqlite3.connect(f"{uri}?immutable=1", uri=True)
+        return database
+
+    @contextmanager
+    def _connect(
+        self, mode: Literal["read", "write", "create"] = "read"
+    ) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(self._open(mode)) as database, database:
                 (version,) = database.execute("PRAGMA user_version").fetchone()
                 if version > FORMAT_VERSION:
                     raise LocasError(
@@ -159,11 +177,13 @@ class Catalogue:
                 database.execute("PRAGMA synchronous = FULL")
                 yield database
         except sqlite3.Error as error:
-            no_room = getattr(error, "sqlite_errorname", "").startswith(
-                ("SQLITE_FULL", "SQLITE_IOERR")
-            )
-            advice = " Check that the disk has room. Nothing was lost." if no_room else ""
+            advice = " Check that the disk has room. Nothing was lost." if _no_room(error) else ""
             raise LocasError(f"Can't use {self.path}: {error}.{advice}") from error
+
+
+def _no_room(error: sqlite3.Error) -> bool:
+    name: str = getattr(error, "sqlite_errorname", "")
+    return name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN"))
 
 
 def _source(row: tuple[int, str, str | None, str, int, float, int]) -> Source:

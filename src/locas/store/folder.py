@@ -55,7 +55,7 @@ class Folder:
                 write_whole(self._resume_path(number), resume)
             self.catalogue.add_version(number, summary, source)
         finally:
-            with suppress(LocasError, OSError):  # the next commit sweeps again
+            with suppress(LocasError):  # the next commit sweeps again
                 self._sweep()
 
     def copy_to(self, path: Path) -> None:
@@ -74,7 +74,8 @@ class Folder:
         keep = {self._weights_path(number), self._resume_path(number)}
         for pattern in ("weights-*.locas", "resume-*.safetensors", ".*.partial"):
             for path in set(self.path.glob(pattern)) - keep:
-                path.unlink()
+                with suppress(OSError):  # Windows refuses while a reader has it open
+                    path.unlink()
 
     def _weights_path(self, number: int) -> Path:
         return self.path / f"weights-{number}.locas"

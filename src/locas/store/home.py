@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from locas.durable import sync_folder
 from locas.errors import LocasError
@@ -25,7 +25,6 @@ class Home:
         chosen = os.environ.get("LOCAS_HOME") or platformdirs.user_data_dir("locas", False)
         self.path = Path(chosen).expanduser().absolute()
         self._memories = self.path / "memories"
-        self._locks: dict[str, BaseFileLock] = {}
 
     def names(self) -> list[str]:
         found = (path.parent.name for path in self._memories.glob(f"*/{CATALOGUE}"))
@@ -46,10 +45,9 @@ class Home:
     def writing(self, name: str) -> Iterator[None]:
         """Be the one writer of `name`. The system frees the lock of a process that dies."""
         path = self.path / "locks" / f"{self._path(name).name}.lock"
-        lock = self._locks.setdefault(name, FileLock(path, timeout=0))
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' text
-            held = lock.acquire()
+            held = FileLock(path, timeout=0, is_singleton=True).acquire()  # a thread may nest it
         except Timeout as error:
             raise LocasError(
                 f"{name} is being written by another process. Try again when that has finished."
@@ -60,8 +58,16 @@ class Home:
             yield
 
     def create(self, name: str, weights: bytes, summary: Summary) -> None:
+        with self.creating(name, weights, summary):
+            pass
+
+    @contextmanager
+    def creating(self, name: str, weights: bytes, summary: Summary) -> Iterator[Folder]:
+        """A new memory, which exists only if the block succeeds."""
         with self._building(name) as path:
-            Folder(path).initialise(weights, summary)
+            folder = Folder(path)
+            folder.initialise(weights, summary)
+            yield folder
 
     def copy(self, name: str, new_name: str) -> None:
         original = self.folder(name)
