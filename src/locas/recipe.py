@@ -23,10 +23,12 @@ class Recipe:
     scale: Literal["measured", "paper"] = "measured"
     """Whether tau comes from the residual stream's size, or from the backbone's value vectors."""
     optimiser: Literal["whitened", "adam"] = "whitened"
-    learning_rate: float = 0.012
+    learning_rate: float = 0.01
     """For `whitened`, about how far one step moves a token's loss, in nats."""
     shortlist: int | None = 4096
     """How many words the gradient covers one by one. None covers all, and is exact."""
+    through_attention: bool = False
+    """Whether the gradient flows back through attention too, which is exact and slower."""
 
     def __post_init__(self) -> None:
         require_at_least("The width", self.width, 1)
@@ -53,6 +55,7 @@ PRESETS = {
         optimiser="adam",
         learning_rate=4e-3,
         shortlist=None,
+        through_attention=True,
     ),
 }
 

@@ -38,22 +38,30 @@ def after_some_reading(hf_model, tokenizer, recipe, chunk):
 
 @pytest.mark.parametrize("preset", list(PRESETS))
 def test_the_fast_paths_gradients_are_plain_autograds(pair, preset):
-    case = after_some_reading(*pair, replace(PRESETS[preset], shortlist=None), chunk=40)
+    exact = replace(PRESETS[preset], shortlist=None, through_attention=True)
+    case = after_some_reading(*pair, exact, chunk=40)
     for ours, theirs in zip(fast_path(*case), plain_autograd(*case), strict=True):
         assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 
-def cosines(ours, theirs):
-    return cosine_similarity(ours.flatten(1), theirs.flatten(1))
-
-
 @pytest.mark.parametrize("pair", ["real"], indirect=True)
-def test_the_shortlist_and_bfloat16_keep_their_stated_cosines(pair):
-    case = after_some_reading(*pair, PRESETS["default"], chunk=256)
-    shortlisted = fast_path(*case)
-    exact = plain_autograd(*case)
-    assert not torch.allclose(shortlisted, exact)
-    assert cosines(shortlisted, exact).min() > 0.999
+def test_each_approximation_keeps_its_stated_cosine(pair):
+    model, *text = after_some_reading(*pair, PRESETS["default"], chunk=256)
 
-    case[0].hf_model.to(torch.bfloat16)
-    assert cosines(fast_path(*case), exact).min() > 0.98
+    def gradient(**options):
+        model.memory.recipe = replace(PRESETS["default"], **options)
+        return fast_path(model, *text)
+
+    def cosine(approximate):
+        assert not torch.equal(approximate, exact)
+        return float(cosine_similarity(approximate.flatten(1), exact.flatten(1)).min())
+
+    exact = gradient(shortlist=None, through_attention=True)
+    found = {"shortlist": cosine(gradient(through_attention=True)), "default": cosine(gradient())}
+    model.hf_model.to(torch.bfloat16)
+    found["bfloat16"] = cosine(gradient(shortlist=None, through_attention=True))
+    print(found)
+
+    assert found["shortlist"] > 0.999
+    assert found["bfloat16"] > 0.98
+    assert found["default"] > 0.7

@@ -18,6 +18,7 @@ class Pass:
     """What the layers of one forward pass share."""
 
     window: Window
+    differentiable: bool  # whether gradients flow back through attention
     masks: dict[int | None, Tensor] = field(default_factory=dict)  # by sliding span
 
 
@@ -39,6 +40,8 @@ def _attend(
     **unused: Any,
 ) -> tuple[Tensor, None]:
     layer: Any = module.layer_idx
+    if not locas_pass.differentiable:
+        query, key, value = query.detach(), key.detach(), value.detach()
     key, value = locas_pass.window.extend(layer, key, value)
     _, heads, chunk, size = query.shape
     _, key_heads, tokens, _ = key.shape

@@ -107,7 +107,7 @@ class Backbone:
         frequencies = self.model.base_model.get_buffer(f"{self._architecture.rotary}.inv_freq")
         return Window(size, frequencies)
 
-    def run(self, ids: Tensor, window: Window) -> Tensor:
+    def run(self, ids: Tensor, window: Window, through_attention: bool = True) -> Tensor:
         """The final states (tokens, hidden) of `ids`, which follow and join the window."""
         window.make_room(len(ids))
         positions = torch.arange(len(window), len(window) + len(ids), device=ids.device)
@@ -116,7 +116,7 @@ class Backbone:
                 input_ids=ids[None],
                 position_ids=positions[None],
                 use_cache=False,
-                locas_pass=attention.Pass(window),
+                locas_pass=attention.Pass(window, through_attention),
             )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden

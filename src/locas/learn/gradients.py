@@ -49,7 +49,7 @@ def backpropagate(
         return traces[-1].output
 
     with backbone.adding(traced):
-        hidden = backbone.run(ids, window)
+        hidden = backbone.run(ids, window, memory.recipe.through_attention)
     losses, at_hidden = losses_and_gradient(hidden, backbone.head, targets, memory.recipe.shortlist)
     wanted = [part for trace in traces for part in (trace.gates, trace.keys, trace.output)]
     found = torch.autograd.grad(hidden, wanted, at_hidden)

@@ -45,9 +45,9 @@ class Whitened:
     which levels only its largest directions. No constant here has the backbone's units.
     """
 
-    INPUT_DAMPING = 2.0
-    FIRING_DAMPING = 5.0
-    OUTPUT_DAMPING = 1.0
+    INPUT_DAMPING = 4.0
+    FIRING_DAMPING = 20.0
+    OUTPUT_DAMPING = 2.0
     OUTPUT_MEMORY = 0.95  # how much of the output's covariance is kept from step to step
     KEY_STEP = 1.7  # how far a unit gate or key moves, as a multiple of the learning rate
     FULL_CHUNK = 256  # the tokens that the learning rate is stated for
