@@ -14,7 +14,7 @@ class Recipe:
     """A memory keeps the recipe that it was started with."""
 
     name: str = "custom"
-    width: int = 128
+    width: int = 176
     """Slots in each layer, or as many as the backbone's FFN has if that is fewer."""
     depth: float = 1 / 3
     """The share of the layers that get a memory, from the top."""
@@ -23,18 +23,14 @@ class Recipe:
     scale: Literal["measured", "paper"] = "measured"
     """Whether tau comes from the residual stream's size, or from the backbone's value vectors."""
     optimiser: Literal["whitened", "adam"] = "whitened"
-    learning_rate: float = 0.01
+    learning_rate: float = 0.008
     """For `whitened`, about how far one step moves a token's loss, in nats."""
-    shortlist: int | None = 4096
-    """How many words the gradient covers one by one. None covers all, and is exact."""
     through_attention: bool = False
     """Whether the gradient flows back through attention too, which is exact and slower."""
 
     def __post_init__(self) -> None:
         require_at_least("The width", self.width, 1)
         require_at_least("The chunk", self.chunk, 1)
-        if self.shortlist is not None:
-            require_at_least("The shortlist", self.shortlist, 1)
         if not 0 < self.depth <= 1:
             raise LocasError(f"The depth must be above 0 and at most 1, not {self.depth}.")
         if not 0 <= self.learning_rate < math.inf:
@@ -54,7 +50,6 @@ PRESETS = {
         scale="paper",
         optimiser="adam",
         learning_rate=4e-3,
-        shortlist=None,
         through_attention=True,
     ),
 }

@@ -13,14 +13,8 @@ def test_losses_and_gradient_are_autograds_in_blocks_of_any_size(block, monkeypa
     expected = cross_entropy(hidden @ head.T, targets, reduction="none")
     expected.sum().backward()
 
-    losses, gradient = loss.losses_and_gradient(hidden, head, targets, None)
+    losses, gradient = loss.losses_and_gradient(hidden, head, targets)
 
     torch.testing.assert_close(losses, expected)
     torch.testing.assert_close(loss.token_losses(hidden, head, targets), expected)
     torch.testing.assert_close(gradient, hidden.grad, atol=1e-4, rtol=1e-4)
-
-
-def test_a_shortlist_leaves_the_losses_exact():
-    hidden, head, targets = torch.randn(9, 8), torch.randn(100, 8), torch.randint(100, (9,))
-    losses, _ = loss.losses_and_gradient(hidden, head, targets, 10)
-    assert torch.equal(losses, loss.token_losses(hidden, head, targets))

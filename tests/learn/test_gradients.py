@@ -38,7 +38,7 @@ def after_some_reading(hf_model, tokenizer, recipe, chunk):
 
 @pytest.mark.parametrize("preset", list(PRESETS))
 def test_the_fast_paths_gradients_are_plain_autograds(pair, preset):
-    exact = replace(PRESETS[preset], shortlist=None, through_attention=True)
+    exact = replace(PRESETS[preset], through_attention=True)
     case = after_some_reading(*pair, exact, chunk=40)
     for ours, theirs in zip(fast_path(*case), plain_autograd(*case), strict=True):
         assert (ours - theirs).norm() < 1e-3 * theirs.norm()
@@ -56,12 +56,11 @@ def test_each_approximation_keeps_its_stated_cosine(pair):
         assert not torch.equal(approximate, exact)
         return float(cosine_similarity(approximate.flatten(1), exact.flatten(1)).min())
 
-    exact = gradient(shortlist=None, through_attention=True)
-    found = {"shortlist": cosine(gradient(through_attention=True)), "default": cosine(gradient())}
+    exact = gradient(through_attention=True)
+    found = {"default": cosine(gradient())}
     model.hf_model.to(torch.bfloat16)
-    found["bfloat16"] = cosine(gradient(shortlist=None, through_attention=True))
+    found["bfloat16"] = cosine(gradient(through_attention=True))
     print(found)
 
-    assert found["shortlist"] > 0.999
     assert found["bfloat16"] > 0.98
     assert found["default"] > 0.7

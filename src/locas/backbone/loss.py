@@ -13,29 +13,14 @@ def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def losses_and_gradient(
-    hidden: Tensor, head: Tensor, targets: Tensor, shortlist: int | None
-) -> tuple[Tensor, Tensor]:
-    """The same losses, and the gradient of their sum: E_p[head row] - head[target].
-
-    With a `shortlist`, the expectation is exact over that many of the block's likeliest
-    words, and all other words share one mean row. The losses are exact either way.
-    """
+def losses_and_gradient(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The same losses, and the gradient of their sum: (p - one_hot(target)) @ head."""
     losses, gradients = [], []
     for block, wanted in _blocks(hidden, head, targets):
         loss, p = _softmax(block, head, wanted)
-        if shortlist is None or shortlist >= len(head):
-            expected = (p.to(head.dtype) @ head).float()
-        else:
-            mass = p.sum(0)
-            likely = mass.topk(shortlist, sorted=False).indices.sort().values
-            p = p.index_select(1, likely)
-            mass[likely] = 0
-            mean_of_rest = (mass / mass.sum().clamp_min(1e-30)).to(head.dtype) @ head
-            expected = (p.to(head.dtype) @ head[likely]).float()
-            expected.addr_(1 - p.sum(1), mean_of_rest.float())
+        p[torch.arange(len(p), device=p.device), wanted] -= 1  # while it is still float32
         losses.append(loss)
-        gradients.append((expected - head[wanted]).to(hidden.dtype))
+        gradients.append(p.to(head.dtype) @ head)
     return torch.cat(losses), torch.cat(gradients)
 
 

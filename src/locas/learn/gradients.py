@@ -50,7 +50,7 @@ def backpropagate(
 
     with backbone.adding(traced):
         hidden = backbone.run(ids, window, memory.recipe.through_attention)
-    losses, at_hidden = losses_and_gradient(hidden, backbone.head, targets, memory.recipe.shortlist)
+    losses, at_hidden = losses_and_gradient(hidden, backbone.head, targets)
     wanted = [part for trace in traces for part in (trace.gates, trace.keys, trace.output)]
     found = torch.autograd.grad(hidden, wanted, at_hidden)
     return losses, Gradients(

@@ -45,11 +45,11 @@ class Whitened:
     which levels only its largest directions. No constant here has the backbone's units.
     """
 
-    INPUT_DAMPING = 4.0
-    FIRING_DAMPING = 20.0
-    OUTPUT_DAMPING = 2.0
+    INPUT_DAMPING = 1.0
+    FIRING_DAMPING = 0.5
+    OUTPUT_DAMPING = 1.0
     OUTPUT_MEMORY = 0.95  # how much of the output's covariance is kept from step to step
-    KEY_STEP = 1.7  # how far a unit gate or key moves, as a multiple of the learning rate
+    KEY_STEP = 2.0  # how far a unit gate or key moves, as a multiple of the learning rate
     FULL_CHUNK = 256  # the tokens that the learning rate is stated for
     SETTLING = 32_768  # the tokens over which steps shrink by a factor of sqrt(2)
     FLOOR = 0.3  # the least that they shrink to, so that an old memory still learns

@@ -1,0 +1,43 @@
+"""Files of every format version. They are never regenerated: a new version adds its own."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+import locas
+
+FILES = Path(__file__).parent / "files"
+BACKBONE = str(FILES / "backbone")
+VERSIONS = sorted(FILES.glob("version-*"))
+
+
+def assert_gives_the_recorded_logits(model, version):
+    recorded = load_file(version / "expected.safetensors")["logits"]
+    torch.testing.assert_close(tiny.logits(model.hf_model)[0, -1], recorded, atol=1e-4, rtol=0)
+    with model.disable_memory():
+        assert not torch.allclose(tiny.logits(model.hf_model)[0, -1], recorded, atol=1e-3)
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_a_memory_file_loads(version):
+    model = locas.load(BACKBONE, device="cpu", dtype="float32")
+    model.load_memory(version / "notes.locas")
+    assert_gives_the_recorded_logits(model, version)
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_a_store_opens_and_its_unfinished_read_resumes(version, home, cli):
+    shutil.copytree(version / "home", home)
+    first, second = cli.json("show", "notes")["sources"]
+    assert (first["name"], first["date"], first["finished"]) == ("first.txt", "2025-03-14", True)
+    assert (second["tokens"], second["finished"]) == (49, False)
+    model = locas.open("notes", model=BACKBONE, device="cpu", dtype="float32")
+    assert_gives_the_recorded_logits(model, version)
+
+    text = "The lamp burns glimmer oil, and the lens turns once in nine seconds. " * 4
+    assert model.read("The keeper is Ysolde Tarrow.").tokens == 0
+    assert model.read(text, window=32).tokens == model.count_tokens(text) - 49
