@@ -71,11 +71,11 @@ def test_a_chat_prompt_has_one_bos():
 
 
 @pytest.mark.parametrize(
-    ("kind", "text"), [("real", "A 灯塔 🙂 ok"), ("sentencepiece", "the lamp of the")]
+    ("kind", "text"), [("real", "A b 灯塔 🙂 ok"), ("sentencepiece", "lit the lamp of the tower")]
 )
 def test_decoding_a_stream_keeps_spaces_and_whole_characters(kind, text):
     tokens = tokens_of(kind)
-    first, *rest = tokens.encode(text)
-    assert "".join(tokens.decode_stream(rest, after=[first])) == text.removeprefix(
-        tokens.tokenizer.decode([first])
-    )
+    ids = tokens.encode(text)
+    pieces = list(tokens.decode_stream(ids[2:], after=ids[:2]))
+    assert tokens.tokenizer.decode(ids[:2]) + "".join(pieces) == tokens.tokenizer.decode(ids)
+    assert len(pieces) > 1

@@ -60,7 +60,6 @@ def test_each_approximation_keeps_its_stated_cosine(pair):
     found = {"default": cosine(gradient())}
     model.hf_model.to(torch.bfloat16)
     found["bfloat16"] = cosine(gradient(through_attention=True))
-    print(found)
 
-    assert found["bfloat16"] > 0.98
-    assert found["default"] > 0.7
+    assert found["bfloat16"] > 0.99
+    assert found["default"] > 0.9

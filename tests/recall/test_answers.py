@@ -6,7 +6,6 @@ import locas
 from locas.recall.answers import _trimmed
 
 QUESTION = "Who kept the lighthouse?"
-LOUD = locas.Recipe(learning_rate=0.5)  # enough to change a random model's likeliest tokens
 
 
 def stock_reply(model, ids, tokens):
@@ -17,8 +16,9 @@ def stock_reply(model, ids, tokens):
 
 @pytest.fixture(params=tiny.VARIANTS)
 def model(request):
-    model = locas.attach(tiny.model(request.param), tiny.tokenizer(chat=True), preset=LOUD)
+    model = locas.attach(tiny.model(request.param), tiny.tokenizer(chat=True))
     model.read(tiny.SEQUEL)
+    model.memory.scales *= 100  # enough to change a random model's likeliest tokens
     return model
 
 

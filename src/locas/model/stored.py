@@ -63,9 +63,10 @@ class StoredMemory:
         progress: Callable[[Progress], None] | None,
     ) -> Report:
         """Read what is left of an accepted source. The caller holds `writing`."""
+        folder = self._home.folder(self.name)
+        folder.sweep()
         if source.finished or (limit is not None and limit < source.tokens):
             return Report(0, 0.0, [])
-        folder = self._home.folder(self.name)
         ids = reading.backbone.tokens.stream(folder.catalogue.text(source.id))
         if limit == source.tokens:  # nothing to learn, but a kill may have kept it from ending
             if next(islice(ids, limit, None), None) is None:

@@ -11,7 +11,7 @@ CATALOGUE = "catalogue.sqlite"
 
 
 class Folder:
-    """Anyone may read it at any time. `commit` is for the holder of the memory's lock."""
+    """Anyone may read it at any time. `commit` and `sweep` are for the lock's holder."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,7 +47,6 @@ class Folder:
         self, weights: bytes, summary: Summary, source: Source, resume: bytes | None
     ) -> None:
         """Move the weights, the place in `source` and the resume state on together."""
-        self._sweep()
         number = self.catalogue.current().id + 1
         try:
             write_whole(self._weights_path(number), weights)
@@ -55,8 +54,8 @@ class Folder:
                 write_whole(self._resume_path(number), resume)
             self.catalogue.add_version(number, summary, source)
         finally:
-            with suppress(LocasError):  # the next commit sweeps again
-                self._sweep()
+            with suppress(LocasError):  # the next read sweeps again
+                self.sweep()
 
     def copy_to(self, path: Path) -> None:
         """Fill `path` with one whole version, even while a writer is at work."""
@@ -68,7 +67,7 @@ class Folder:
                 write_whole(copy._weights_path(version.id), weights)
                 return
 
-    def _sweep(self) -> None:
+    def sweep(self) -> None:
         """Delete older versions, and whatever a killed writer left."""
         number = self.catalogue.current().id
         keep = {self._weights_path(number), self._resume_path(number)}
