@@ -1,8 +1,10 @@
 """Chooses a file's encoding, or says why it can't be known."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 from charset_normalizer import from_bytes
@@ -18,6 +20,14 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
 )
 _LEGACY = ("cp1252", "gb18030")
+_AS_BROWSERS_READ = {  # pages that declare the one are written in the other, which extends it
+    "ascii": "cp1252",
+    "iso8859-1": "cp1252",
+    "gb2312": "gb18030",
+    "gbk": "gb18030",
+    "shift_jis": "cp932",
+    "euc_kr": "cp949",
+}
 _CLEAN = 0.1  # the most mess, as charset-normalizer scores it, that real text shows
 _EVIDENCE_BYTES = 2**14
 _CONTROLS = re.compile(r"[\x01-\x06\x0e-\x19\x1c-\x1f]")
@@ -49,6 +59,33 @@ def choose_encoding(name: str, raw: BinaryIO) -> str:
         + (f", and would read as {readings}" if readings else "")
         + ". Name the encoding with --encoding."
     )
+
+
+def decode_markup(name: str, markup: bytes, named: str | None, declared: str | None) -> str:
+    """The text of a page, in the encoding that the user named or else that the page declares."""
+    encoding = named or _credible(markup, declared) or choose_encoding(name, io.BytesIO(markup))
+    try:
+        text = markup.decode(encoding)
+    except UnicodeError as error:
+        raise LocasError(
+            f"{name} is not valid {encoding}. Name its encoding with --encoding."
+        ) from error
+    check_not_binary(name, text)
+    return text
+
+
+def _credible(markup: bytes, declared: str | None) -> str | None:
+    """An editor that saves a page in another encoding leaves the old declaration in it."""
+    if declared is None or markup.startswith(tuple(mark for mark, _ in _MARKS)):
+        return None
+    if not markup.isascii() and _decodes(io.BytesIO(markup), "utf-8"):
+        return "utf-8"
+    with suppress(LookupError, ValueError):
+        encoding = codecs.lookup(declared).name
+        encoding = _AS_BROWSERS_READ.get(encoding, encoding)
+        if "<" in markup.decode(encoding) and not encoding.startswith(("utf-16", "utf-32")):
+            return encoding
+    return None
 
 
 def check_not_binary(name: str, text: str) -> None:
