@@ -2,30 +2,40 @@
 
 import io
 import os
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from locas.errors import LocasError
 from locas.sources.encodings import check_not_binary, choose_encoding
+from locas.sources.extraction import extract
+from locas.sources.folders import walk
+from locas.sources.formats import format_of, is_wanted
 
 MAX_INPUT_BYTES = 256 * 2**20
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown")
 STDIN = "-"
 _PIECE = 2**16
+_REASONS_SHOWN = 10
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """A file that is known to decode. Iterating gives its text in pieces, with `\\n` line ends."""
+    """A file that is known to decode. Iterating gives its text in pieces, with `\\n` line ends.
+
+    A document's `path` is that of its extracted text, and its `places` are the character offsets
+    at which its pages or headings start, with their labels. Plain text has none.
+    """
 
     name: str
     path: Path
     encoding: str
+    places: tuple[tuple[int, str], ...] = ()
 
     def __iter__(self) -> Iterator[str]:
         try:
@@ -42,77 +52,111 @@ class TextFile:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The files to read, and those in a folder that were passed over as not text."""
+    """The files to read, and what the user should be told of the rest."""
 
-    files: list[TextFile]
-    passed_over: list[str]
+    files: list[TextFile] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)  # names, in a folder, of other kinds
+    unreadable: list[str] = field(default_factory=list)  # a message for each failure in a folder
+    warnings: list[str] = field(default_factory=list)  # a message for each file read only in part
 
 
 @contextmanager
 def checked_inputs(arguments: Sequence[str], encoding: str | None = None) -> Iterator[Inputs]:
-    """Expand and check `arguments`. Pipes are kept in temporary files until the block ends."""
+    """Expand and check `arguments`. Pipes and documents' text are kept until the block ends."""
     if encoding is not None:
         _check_encoding_name(encoding)
-    inputs = Inputs([], [])
     with ExitStack() as cleanup:
+        checker = _Checker(encoding, cleanup)
         for argument in dict.fromkeys(arguments):
             try:
-                for name, path in _expand(argument, inputs.passed_over, cleanup):
-                    inputs.files.append(_check(_storable(name), path, encoding))
+                checker.add(argument)
             except OSError as error:
-                culprit = _storable(str(error.filename or argument))
-                raise LocasError(f"Can't read {culprit}: {error.strerror}.") from error
-        yield inputs
+                raise LocasError(_cant_read(argument, error)) from error
+        yield checker.inputs
 
 
-def _expand(argument: str, passed_over: list[str], cleanup: ExitStack) -> list[tuple[str, Path]]:
-    path = Path(argument)
-    if argument == STDIN:
-        return [("stdin", _spool(sys.stdin.buffer, cleanup))]
-    if not argument or not path.exists():
-        raise LocasError(f"There is no file or folder at {argument!r}.")
-    if path.is_file():
-        return [(argument, path)]
-    if not path.is_dir():
-        with path.open("rb") as pipe:
-            return [(argument, _spool(pipe, cleanup))]
-    found = []
-    for file in _walk(path):
-        if file.suffix.lower() in TEXT_SUFFIXES and file.is_file():
-            found.append((str(file), file))
+class _Checker:
+    def __init__(self, encoding: str | None, cleanup: ExitStack) -> None:
+        self.inputs = Inputs()
+        self._encoding = encoding
+        self._cleanup = cleanup
+
+    def add(self, argument: str) -> None:
+        path = Path(argument)
+        if argument == STDIN:
+            self._add_file("stdin", self._spool(sys.stdin.buffer))
+        elif not argument or not path.exists():
+            raise LocasError(f"There is no file or folder at {argument!r}.")
+        elif path.is_file():
+            self._add_file(_storable(argument), path)
+        elif path.is_dir():
+            self._add_folder(_storable(argument), path)
         else:
-            passed_over.append(_storable(str(file)))
-    if not found:
-        raise LocasError(f"{argument} holds no text files ({', '.join(TEXT_SUFFIXES)}).")
-    return found
+            with path.open("rb") as pipe:
+                self._add_file(_storable(argument), self._spool(pipe))
+
+    def _add_folder(self, name: str, folder: Path) -> None:
+        before = len(self.inputs.files)
+        reasons: list[str] = []
+        for path in walk(folder, lambda path, error: reasons.append(_cant_read(str(path), error))):
+            try:
+                if stat.S_ISREG(path.stat().st_mode) and is_wanted(path):
+                    self._add_file(_storable(str(path)), path)
+                else:
+                    self.inputs.passed_over.append(_storable(str(path)))
+            except LocasError as error:
+                reasons.append(str(error))
+            except OSError as error:
+                reasons.append(_cant_read(str(path), error))
+        self.inputs.unreadable.extend(reasons)
+        if len(self.inputs.files) > before:
+            return
+        if not reasons:
+            raise LocasError(
+                f"{name} holds no text files, documents (PDF, EPUB, DOCX, HTML) or source code."
+            )
+        if len(reasons) > _REASONS_SHOWN:
+            reasons[_REASONS_SHOWN:] = [f"And {len(reasons) - _REASONS_SHOWN:,} more."]
+        raise LocasError("\n  ".join([f"Nothing in {name} can be read:", *reasons]))
+
+    def _add_file(self, name: str, path: Path) -> None:
+        size = path.stat().st_size
+        if size > MAX_INPUT_BYTES:
+            raise LocasError(
+                f"{name} is over the limit of {MAX_INPUT_BYTES // 2**20} MiB for one input. "
+                "Split it into smaller files."
+            )
+        kind = format_of(path)
+        if kind == "text" or size == 0:
+            self.inputs.files.append(_checked_text(name, path, self._encoding))
+            return
+        document = extract(name, path, kind, self._encoding)
+        if not document.pieces:
+            raise LocasError(
+                f"{name} is empty: there is no text to read. "
+                "If its words are in pictures or come from scripts, save them as text first."
+            )
+        with self._temporary() as copy:
+            copy.writelines(piece.encode() for piece in [*document.pieces, "\n"])
+        self.inputs.files.append(TextFile(name, Path(copy.name), "utf-8", tuple(document.places)))
+        self.inputs.warnings.extend(document.warnings)
+
+    def _spool(self, stream: BinaryIO) -> Path:
+        """Copy a pipe, to just past the size limit, so that it can be read more than once."""
+        with self._temporary() as copy:
+            while copy.tell() <= MAX_INPUT_BYTES and (block := stream.read(_PIECE)):
+                copy.write(block)
+        return Path(copy.name)
+
+    def _temporary(self) -> IO[bytes]:
+        return tempfile.NamedTemporaryFile(dir=self._scratch, delete=False)
+
+    @cached_property
+    def _scratch(self) -> str:
+        return self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="locas-"))
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Everything under `folder` in name order, but for hidden names. Linked folders can loop."""
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir() and not entry.is_symlink():
-            yield from _walk(entry)
-        else:
-            yield entry
-
-
-def _spool(stream: BinaryIO, cleanup: ExitStack) -> Path:
-    """Copy a pipe, to just past the size limit, so that it can be read more than once."""
-    path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="locas-"))) / "input"
-    with path.open("wb") as copy:
-        while copy.tell() <= MAX_INPUT_BYTES and (block := stream.read(_PIECE)):
-            copy.write(block)
-    return path
-
-
-def _check(name: str, path: Path, encoding: str | None) -> TextFile:
-    if path.stat().st_size > MAX_INPUT_BYTES:
-        raise LocasError(
-            f"{name} is over the limit of {MAX_INPUT_BYTES // 2**20} MiB for one input. "
-            "Split it into smaller files."
-        )
+def _checked_text(name: str, path: Path, encoding: str | None) -> TextFile:
     if encoding is None:
         with path.open("rb") as raw:
             encoding = choose_encoding(name, raw)
@@ -124,6 +168,10 @@ def _check(name: str, path: Path, encoding: str | None) -> TextFile:
     if blank:
         raise LocasError(f"{name} is empty: there is no text to read.")
     return file
+
+
+def _cant_read(name: str, error: OSError) -> str:
+    return f"Can't read {_storable(name)}: {error.strerror}."
 
 
 def _check_encoding_name(encoding: str) -> None:
