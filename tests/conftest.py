@@ -1,8 +1,11 @@
 import json
+import os
+import shutil
 
 import pytest
 import tiny
 from click.testing import CliRunner
+from playwright.sync_api import sync_playwright
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from locas.cli import main
@@ -40,6 +43,24 @@ def story(tmp_path):
     return "story.txt"
 
 
+def program(*names):
+    """A program on PATH. CI installs them all, so there a missing one is a failure."""
+    found = next(filter(None, map(shutil.which, names)), None)
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not on PATH")
+    return found
+
+
+@pytest.fixture
+def page():
+    path = program("chromium", "chromium-browser", "google-chrome")
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=path) as browser,
+    ):
+        yield browser.new_page()
+
+
 class Command:
     def __call__(self, *arguments, stdin=None):
         result = CliRunner().invoke(main, arguments, input=stdin, catch_exceptions=False)
@@ -48,6 +69,11 @@ class Command:
 
     def json(self, *arguments, stdin=None):
         return json.loads(self(*arguments, "--json", stdin=stdin).stdout)
+
+    def stopped(self, *arguments):
+        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        assert result.exit_code == 130
+        return result.stderr
 
     def error(self, *arguments, stdin=None):
         result = CliRunner().invoke(main, arguments, input=stdin, catch_exceptions=False)

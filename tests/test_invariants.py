@@ -11,6 +11,7 @@ from locas.recipe import PRESETS
 
 TEXT = tiny.STORY[:330]
 SMALL_CHUNKS = replace(PRESETS["default"], chunk=16)
+CYCLES = locas.Recipe(name="nl-svd", write="nl-svd", width=24)
 
 
 def test_a_new_disabled_or_detached_memory_leaves_the_backbone_exact(pair):
@@ -39,7 +40,9 @@ def test_at_learning_rate_zero_reading_is_one_stock_forward_pass(pair):
     hf_model, tokenizer = pair
     ids = tokenizer.encode(TEXT)
     bare, expected = tiny.logits(hf_model), tiny.stock_losses(hf_model, ids)
-    model = locas.attach(hf_model, tokenizer, preset=replace(SMALL_CHUNKS, learning_rate=0.0))
+    model = locas.attach(
+        hf_model, tokenizer, preset=replace(SMALL_CHUNKS, learning_rate=0.0, epsilon=0.0)
+    )
 
     report = model.read(TEXT, window=len(ids))
 
@@ -77,10 +80,10 @@ def test_a_saved_memory_gives_the_live_logits(pair):
     assert torch.equal(tiny.logits(hf_model), live)
 
 
-@pytest.mark.parametrize("preset", list(PRESETS))
+@pytest.mark.parametrize("preset", [*PRESETS.values(), CYCLES], ids=lambda recipe: recipe.name)
 def test_a_resumed_memory_gives_the_live_logits(pair, preset, monkeypatch):
     hf_model, tokenizer = pair
-    recipe, text = replace(PRESETS[preset], chunk=16), TEXT[:260]
+    recipe, text = replace(preset, chunk=16), TEXT[:260]
     monkeypatch.setattr("locas.model.stored.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr("locas.model.opening.load_pretrained", lambda *_: pair)
     whole = locas.attach(hf_model, tokenizer, preset=recipe)

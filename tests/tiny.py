@@ -1,6 +1,7 @@
 """Tiny random models of every architecture, and the texts that tests read."""
 
 from functools import cache
+from inspect import signature
 from pathlib import Path
 
 import torch
@@ -22,7 +23,39 @@ VARIANTS = {
         "qwen3",
         {"head_dim": 16, "use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2},
     ),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {
+            "head_dim": 16,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 40,
+            "mlp_only_layers": [2],
+        },
+    ),
+    "gemma2": (
+        "gemma2",
+        {
+            "head_dim": 16,
+            "sliding_window": 24,
+            "query_pre_attn_scalar": 16,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "gemma3": ("gemma3_text", {"head_dim": 16, "sliding_window": 24, "sliding_window_pattern": 2}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 24}),
+    "olmo2": ("olmo2", {}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "granite": (
+        "granite",
+        {"residual_multiplier": 0.5, "logits_scaling": 2.0, "attention_multiplier": 0.3},
+    ),
+    "gpt2": ("gpt2", {"n_inner": 96}),
+    "gpt-neox": ("gpt_neox", {"rotary_pct": 0.5}),
+    "opt": ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.15}),
 }
+DENSE = [variant for variant in VARIANTS if variant != "qwen3-moe"]
 CHAT_TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -52,7 +85,7 @@ def tokenizer(chat=False):
 
 
 def model(variant="llama", seed=0, **overrides):
-    model_type, options = VARIANTS[variant]
+    model_type, options = VARIANTS.get(variant, (variant, {}))
     shape = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,
@@ -64,10 +97,15 @@ def model(variant="llama", seed=0, **overrides):
         "initializer_range": 0.15,  # large enough for attention to depend on position
         "bos_token_id": 0,
         "eos_token_id": 1,
+        "pad_token_id": None,
     }
     torch.manual_seed(seed)
     config = AutoConfig.for_model(model_type, **{**shape, **options, **overrides})
-    return AutoModelForCausalLM.from_config(config).eval()
+    made = AutoModelForCausalLM.from_config(config).eval()
+    for name, weight in made.named_parameters():
+        if name.endswith(".bias"):  # they start at zero, which would hide their being left out
+            weight.data.normal_(std=0.1)
+    return made
 
 
 def save(path, **options):
@@ -88,5 +126,11 @@ def stock_losses(hf_model, ids):
     return torch.nn.functional.cross_entropy(scores, ids[1:], reduction="none").tolist()
 
 
+def after_cache(hf_model, ids, cache):
+    """Stock logits. Versions of transformers differ in the argument's name."""
+    name = "cache" if "cache" in signature(hf_model.forward).parameters else "past_key_values"
+    return hf_model(ids[None], **{name: cache}).logits[0]
+
+
 def same_weights(a, b):
-    return all(torch.equal(getattr(a, n), getattr(b, n)) for n in ("gates", "keys", "values"))
+    return torch.equal(a.stacked(), b.stacked())

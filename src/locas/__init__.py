@@ -11,8 +11,11 @@ from locas.errors import LocasError
 from locas.recipe import Recipe
 
 if TYPE_CHECKING:
+    from locas.backbone.architectures import Architecture, register_architecture
+    from locas.learn.initialisers import LayerView, register_initialiser
     from locas.learn.reading import Progress, Report
-    from locas.memory.glu import Memory
+    from locas.memory.nl_svd import nl_svd
+    from locas.memory.slots import Memory
     from locas.model.facade import Model
     from locas.model.opening import attach, load, open
     from locas.recall.answers import Answer
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
+    "Architecture",
+    "LayerView",
     "LocasError",
     "Memory",
     "Model",
@@ -28,18 +33,26 @@ __all__ = [
     "Report",
     "attach",
     "load",
+    "nl_svd",
     "open",
+    "register_architecture",
+    "register_initialiser",
 ]
 
 _HOMES = {
     "Answer": "recall.answers",
-    "Memory": "memory.glu",
+    "Architecture": "backbone.architectures",
+    "LayerView": "learn.initialisers",
+    "Memory": "memory.slots",
     "Model": "model.facade",
     "Progress": "learn.reading",
     "Report": "learn.reading",
     "attach": "model.opening",
     "load": "model.opening",
+    "nl_svd": "memory.nl_svd",
     "open": "model.opening",
+    "register_architecture": "backbone.architectures",
+    "register_initialiser": "learn.initialisers",
 }
 
 

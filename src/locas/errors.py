@@ -1,5 +1,7 @@
 """The one error that Locas raises for anything a user can put right."""
 
+from importlib.util import find_spec
+
 
 class LocasError(Exception):
     """Its message says what is wrong and what to do."""
@@ -22,3 +24,12 @@ def require_text(name: str, value: object) -> str:
             f"{name} is not valid Unicode: it holds {value[error.start]!r}. Decode it again."
         ) from error
     return value
+
+
+def require_extra(feature: str, extra: str, *modules: str) -> None:
+    """Refuse a feature whose libraries aren't installed."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise LocasError(
+            f'{feature} needs {" and ".join(missing)}. Run `pip install ".[{extra}]"` in a clone '
+            f"of Locas, or `pip install {' '.join(missing)}`."
+        )

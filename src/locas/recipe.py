@@ -2,11 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from locas.errors import LocasError, require_at_least
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Kind = Literal["glu", "mlp"]
+Write = Literal["backprop", "closed-form", "nl-svd"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+WRITES: tuple[Write, ...] = get_args(Write)
+INITIALISERS = ("most-active", "least-active", "random", "gaussian", "activations")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,8 +20,14 @@ class Recipe:
     """A memory keeps the recipe that it was started with."""
 
     name: str = "custom"
+    kind: Kind | None = None
+    """The slots' form. None is that of the backbone's FFN, or `mlp` where `write` needs it."""
+    write: Write = "backprop"
+    """The other two append a slot for each token. When full, they drop the oldest, or compress."""
+    initialiser: str | None = None
+    """Where slots come from. None is `most-active` for `glu`, and the closed form for `mlp`."""
     width: int = 176
-    """Slots in each layer, or as many as the backbone's FFN has if that is fewer."""
+    """The most slots in each layer."""
     depth: float = 1 / 3
     """The share of the layers that get a memory, from the top."""
     chunk: int = 256
@@ -27,18 +39,44 @@ class Recipe:
     """For `whitened`, about how far one step moves a token's loss, in nats."""
     through_attention: bool = False
     """Whether the gradient flows back through attention too, which is exact and slower."""
+    epsilon: float = 0.5
+    """The length, over all layers, of a value that is written in closed form."""
+    own_activation: bool = True
+    """Whether an `mlp` memory under `backprop` has a two-layer backbone's activation, or ReLU."""
+    seed: int = 0
+    """For initialisers that draw at random."""
 
     def __post_init__(self) -> None:
         require_at_least("The width", self.width, 1)
         require_at_least("The chunk", self.chunk, 1)
         if not 0 < self.depth <= 1:
             raise LocasError(f"The depth must be above 0 and at most 1, not {self.depth}.")
-        if not 0 <= self.learning_rate < math.inf:
-            raise LocasError(f"The learning rate must be 0 or more, not {self.learning_rate}.")
-        if self.scale not in ("measured", "paper"):
-            raise LocasError(f"The scale must be measured or paper, not {self.scale!r}.")
-        if self.optimiser not in ("whitened", "adam"):
-            raise LocasError(f"The optimiser must be whitened or adam, not {self.optimiser!r}.")
+        require_at_least("The seed", self.seed, 0)
+        for name, size in (("learning rate", self.learning_rate), ("epsilon", self.epsilon)):
+            if not 0 <= size < math.inf:
+                raise LocasError(f"The {name} must be 0 or more, not {size}.")
+        for name, choices in (
+            ("kind", KINDS if self.kind is not None else (None,)),
+            ("write", WRITES),
+            ("scale", ("measured", "paper")),
+            ("optimiser", ("whitened", "adam")),
+        ):
+            if (value := getattr(self, name)) not in choices:
+                raise LocasError(
+                    f"The {name} must be {' or '.join(map(str, choices))}, not {value!r}."
+                )
+        if not isinstance(self.initialiser, str | None):
+            raise LocasError("The initialiser must be a name. See locas.register_initialiser().")
+        if self.write != "backprop" and (self.kind == "glu" or self.initialiser):
+            raise LocasError(
+                f"{self.write} writes its own mlp slots: it takes no glu or initialiser."
+            )
+        if self.write == "nl-svd":
+            require_at_least("For nl-svd, the width", self.width, 2)
+
+    def kind_on(self, gated: bool) -> Kind:
+        """The kind of memory that it makes beside an FFN with or without a gate."""
+        return self.kind or ("glu" if gated and self.write == "backprop" else "mlp")
 
 
 PRESETS = {
@@ -51,13 +89,22 @@ PRESETS = {
         optimiser="adam",
         learning_rate=4e-3,
         through_attention=True,
+        own_activation=False,
     ),
+}
+# A slot for each token needs more room than slots that are trained.
+_WRITE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "closed-form": {"width": 1024},
+    "nl-svd": {"width": 512},
 }
 
 
-def choose_recipe(preset: str | Recipe, width: int | None) -> Recipe:
+def choose_recipe(preset: str | Recipe, **changes: Any) -> Recipe:
+    """`preset`, with those of `changes` that are not None."""
+    changes = {name: value for name, value in changes.items() if value is not None}
     if not isinstance(preset, Recipe):
         if preset not in PRESETS:
             raise LocasError(f"{preset!r} is not a preset. Choose one of {', '.join(PRESETS)}.")
         preset = PRESETS[preset]
-    return preset if width is None else replace(preset, width=width)
+        changes = _WRITE_DEFAULTS.get(changes.get("write", ""), {}) | changes
+    return replace(preset, **changes)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from transformers import GPT2Config
 
 import locas
 
@@ -46,12 +45,6 @@ def test_no_network_and_no_cached_model_says_so(story):
         message = score_in_a_new_process(story, HF_ENDPOINT=endpoint)
     assert "not cached" in message
     assert "network" in message
-
-
-def test_an_unsupported_architecture_is_refused_before_its_weights_are_needed():
-    GPT2Config().save_pretrained("gpt2-folder")
-    with pytest.raises(locas.LocasError, match="gpt2 model, which is not supported"):
-        locas.load("gpt2-folder")
 
 
 @pytest.mark.parametrize(

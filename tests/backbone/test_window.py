@@ -4,6 +4,7 @@ import torch
 
 import locas
 from locas.backbone.frozen import Backbone
+from locas.backbone.self_check import keys_move_by_rotation
 from locas.backbone.window import SINKS
 
 LLAMA3_ROPE = {
@@ -41,9 +42,15 @@ def test_past_the_window_a_chunk_sees_the_sinks_and_the_latest_tokens(variant, o
         hidden = backbone.run(chunk, window)
         assert len(window) <= 40
 
+    assert len(window) == 40
     seen = torch.cat([ids[:SINKS], ids[SINKS - 40 :]])
-    expected = hf_model.model(seen[None]).last_hidden_state[0, -10:]
+    expected = hf_model.base_model(seen[None]).last_hidden_state[0, -10:]
     torch.testing.assert_close(hidden, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", [v for v in tiny.VARIANTS if v not in ("gpt2", "opt")])
+def test_every_layers_keys_move_by_its_own_rotation(variant):
+    assert keys_move_by_rotation(Backbone(tiny.model(variant), tiny.tokenizer()))
 
 
 def test_positions_stay_inside_the_trained_range():

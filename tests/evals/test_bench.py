@@ -88,5 +88,5 @@ def test_bench_runs_in_processes_of_its_own_and_prints_a_table(cli, tiny_folder)
 
 
 def test_a_missing_extra_gives_the_install_command(cli, story, monkeypatch):
-    monkeypatch.setattr("locas.cli.bench.find_spec", lambda _: None)
+    monkeypatch.setattr("locas.errors.find_spec", lambda _: None)
     assert 'pip install ".[bench]"' in cli.error("bench", story)

@@ -15,9 +15,9 @@ def plain_autograd(model, before, ids):
     memory = model.memory
     with torch.no_grad():
         cache = model.hf_model(before[None], use_cache=True).past_key_values
-    weights = torch.stack([memory.gates, memory.keys, memory.values]).requires_grad_()
-    memory.gates, memory.keys, memory.values = weights
-    logits = model.hf_model(ids[None, :-1], None, None, cache).logits[0]
+    weights = memory.stacked().requires_grad_()
+    memory.unstack(weights)
+    logits = tiny.after_cache(model.hf_model, ids[:-1], cache)
     return torch.autograd.grad(cross_entropy(logits, ids[1:], reduction="sum"), weights)[0]
 
 
@@ -26,7 +26,8 @@ def fast_path(model, before, ids):
     window = backbone.window(None)
     with torch.no_grad():
         backbone.run(before, window)
-    return backpropagate(backbone, model.memory, ids[:-1], ids[1:], window)[1].of_weights()
+    flow = "all" if model.memory.recipe.through_attention else "none"
+    return backpropagate(backbone, model.memory, ids[:-1], ids[1:], window, flow)[1].of_weights()
 
 
 def after_some_reading(hf_model, tokenizer, recipe, chunk):

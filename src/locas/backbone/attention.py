@@ -1,7 +1,10 @@
 """Attention over a `Window`, which transformers calls in place of its own during our passes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +14,47 @@ from transformers import AttentionInterface
 from locas.backbone.window import Window
 
 NAME = "locas_window"
+TRUNK = -1  # the owner of the tokens that every branch sees
+
+Flow = Literal["all", "own", "none"]
+"""Where gradients go back through attention: to all the chunk's tokens, to a token's own query,
+key and value alone, or nowhere."""
 
 
 @dataclass
 class Pass:
-    """What the layers of one forward pass share."""
+    """What the layers of one forward pass share. The chunk is the end of the two tensors."""
 
     window: Window
-    differentiable: bool  # whether gradients flow back through attention
+    positions: Tensor  # of the window's tokens and the chunk's
+    owners: Tensor | None = None  # the branch that each belongs to
+    flow: Flow = "all"
     masks: dict[int | None, Tensor] = field(default_factory=dict)  # by sliding span
+
+    def mask(self, query: Tensor, group: int, span: int | None) -> Tensor:
+        """Additive, (group x chunk, tokens)."""
+        if span not in self.masks:
+            chunk = query.shape[2]
+            distance = self.positions[-chunk:, None] - self.positions
+            hidden = distance < 0 if span is None else (distance < 0) | (distance >= span)
+            if self.owners is not None:
+                hidden |= (self.owners[-chunk:, None] != self.owners) & (self.owners != TRUNK)
+            mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            self.masks[span] = mask.repeat(group, 1)
+        return self.masks[span]
+
+
+# Not an argument of the forward pass, since some models don't hand theirs down to attention.
+_current: ContextVar[Pass] = ContextVar("locas_pass")
+
+
+@contextmanager
+def during(shared: Pass) -> Iterator[None]:
+    token = _current.set(shared)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 def register() -> None:
@@ -34,34 +69,57 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    locas_pass: Pass,
     scaling: float,
     sliding_window: int | None = None,
+    softcap: float | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     layer: Any = module.layer_idx
-    if not locas_pass.differentiable:
-        query, key, value = query.detach(), key.detach(), value.detach()
-    key, value = locas_pass.window.extend(layer, key, value)
+    shared = _current.get()
+    own = (key, value) if shared.flow == "own" and key.requires_grad else None
+    if shared.flow != "all":
+        key, value = key.detach(), value.detach()
+    if shared.flow == "none":
+        query = query.detach()
+    key, value = shared.window.extend(layer, key, value)
     _, heads, chunk, size = query.shape
-    _, key_heads, tokens, _ = key.shape
-    group = heads // key_heads
-    if sliding_window not in locas_pass.masks:
-        locas_pass.masks[sliding_window] = _mask(query, tokens, sliding_window).repeat(group, 1)
+    group = heads // key.shape[1]
+    mask = shared.mask(query, group, sliding_window)
     # Heads that share a key head go in as one long run of queries, so keys aren't copied.
-    output = scaled_dot_product_attention(
-        query.reshape(1, key_heads, group * chunk, size),
-        key,
-        value,
-        attn_mask=locas_pass.masks[sliding_window],
-        scale=scaling,
-    )
-    return output.reshape(1, heads, chunk, size).transpose(1, 2), None
+    query = query.reshape(1, -1, group * chunk, size)
+    if own is None and softcap is None:
+        output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scaling)
+    else:
+        output = _spelled_out(query * scaling, key, value, mask, softcap, own)
+    return output.reshape(1, heads, chunk, -1).transpose(1, 2), None
 
 
-def _mask(query: Tensor, tokens: int, span: int | None) -> Tensor:
-    """Additive, (chunk, tokens), for a chunk at the end of `tokens`."""
-    positions = torch.arange(tokens, device=query.device)
-    distance = positions[-query.shape[2] :, None] - positions
-    hidden = (distance < 0) | (distance >= (span or tokens))
-    return query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+def _spelled_out(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    softcap: float | None,
+    own: tuple[Tensor, Tensor] | None,
+) -> Tensor:
+    """Attention for what the fused kernel lacks: a cap on the scores, or each token's own gradient.
+
+    For the latter, `key` and `value` are detached, and `own` holds the chunk's attached ones.
+    Adding x - x.detach() where a token attends to itself changes no number, and gives x a gradient.
+    """
+    scores = query @ key.mT
+    if own is not None:
+        chunk = own[0].shape[2]
+        own_key, own_value = ((x - x.detach())[:, :, None] for x in own)
+        rows = torch.arange(query.shape[2], device=query.device)
+        itself = (rows % chunk + key.shape[2] - chunk)[:, None].expand(*query.shape[:3], 1)
+        nudge = (query.detach().unflatten(2, (-1, chunk)) * own_key).sum(-1, keepdim=True)
+        scores.scatter_add_(-1, itself, nudge.flatten(2, 3))
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    weights = scores.add_(mask).softmax(-1, dtype=torch.float32).to(value.dtype)
+    output = weights @ value
+    if own is not None:
+        share = weights.detach().gather(-1, itself).unflatten(2, (-1, chunk))
+        output = output + (share * own_value).flatten(2, 3)
+    return output

@@ -1,35 +1,30 @@
 """A Hugging Face model as the rest of Locas sees it: FFNs to sit beside, and passes to run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from locas.backbone import attention
-from locas.backbone.architectures import architecture_of
+from locas.backbone import attention, self_check
+from locas.backbone.architectures import BUILT_IN, architecture_of, unsupported
+from locas.backbone.attention import Flow, Pass
+from locas.backbone.ffn import Addition, find_ffns
 from locas.backbone.fingerprint import fingerprint
+from locas.backbone.head import Head
+from locas.backbone.positions import largest_window, rope_frequencies
 from locas.backbone.tokens import Tokens
 from locas.backbone.window import Window
 from locas.errors import LocasError, require_at_least
 
 DEFAULT_WINDOW = 2048
 MIN_WINDOW = 16
+_PREFILL = 512  # tokens in one pass, where none is scored
 
 Beside = Callable[[int, Tensor], Tensor | None]
-"""Given a layer's number and its FFN's input, what to add to the FFN's output, if anything."""
-
-
-@dataclass(frozen=True)
-class Slots:
-    """A gated FFN as a table, with a row for each slot: (width, hidden)."""
-
-    gates: Tensor
-    keys: Tensor
-    values: Tensor
+"""Given a layer's number and its FFN's inputs (tokens, hidden), what to add to its outputs."""
 
 
 class Backbone:
@@ -38,22 +33,26 @@ class Backbone:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.name: str = getattr(model, "name_or_path", "") or type(model).__name__
         _check_usable(self.name, model, tokenizer)
-        self.model = model
+        self.model, self.config = model, model.config.get_text_config()
+        self.architecture = architecture_of(model.config.model_type)
+        self.ffns = find_ffns(self.name, model)
         self.tokens = Tokens(tokenizer)
         self.fingerprint = fingerprint(model)
-        self.activation: str = model.config.hidden_act
-        self.hidden_size: int = model.config.hidden_size
-        self.ffn_width: int = model.config.intermediate_size
+        self.activation: str = getattr(self.config, self.architecture.activation)
+        self.gated, self.hidden_size = self.ffns[0].gated, self.ffns[0].hidden_size
+        self.ffn_width = min(ffn.width for ffn in self.ffns)
+        self.positions = largest_window(self.config)
+        self.frequencies = rope_frequencies(model, self.architecture)
         self.beside: Beside | None = None
 
-        self._architecture = architecture_of(self.name, model.config.model_type)
-        self._layers = list(model.base_model.get_submodule(self._architecture.layers).children())
-        self._ffns = [layer.get_submodule(self._architecture.ffn) for layer in self._layers]
-        self._hooks = [
-            ffn.register_forward_hook(partial(Backbone._add_beside, self, number))
-            for number, ffn in enumerate(self._ffns)
-        ]
         attention.register()
+        self._hooks = [
+            hook
+            for layer, ffn in enumerate(self.ffns)
+            for hook in ffn.hook(partial(self._extra, layer))
+        ]
+        if model.config.model_type not in BUILT_IN:
+            self._check_itself()
 
     @property
     def attached(self) -> bool:
@@ -61,41 +60,25 @@ class Backbone:
 
     @property
     def depth(self) -> int:
-        return len(self._ffns)
+        return len(self.ffns)
 
     @property
-    def head(self) -> Tensor:
-        """The output embeddings, (vocabulary, hidden)."""
-        weight: Tensor = self.model.get_output_embeddings().weight
-        return weight.detach()
+    def head(self) -> Head:
+        return Head.of(self.model)
 
     @property
     def device(self) -> torch.device:
-        return self.head.device
+        return self.head.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.head.dtype
-
-    @property
-    def positions(self) -> int:
-        """The largest window."""
-        rope = self.model.config.rope_parameters
-        limit: int = self.model.config.max_position_embeddings
-        if rope.get("rope_type") == "longrope":  # past this, it rescales the carried keys' angles
-            limit = rope.get("original_max_position_embeddings", limit)
-        return limit
+        return self.head.weight.dtype
 
     @property
     def stop_tokens(self) -> set[int]:
         configured = getattr(self.model.generation_config, "eos_token_id", None)
         ids = configured if isinstance(configured, list) else [configured]
         return {id_ for id_ in (*ids, self.tokens.tokenizer.eos_token_id) if id_ is not None}
-
-    def slots(self, layer: int) -> Slots:
-        paths = self._architecture.gate, self._architecture.up, self._architecture.down
-        gate, up, down = (self._ffns[layer].get_parameter(f"{p}.weight").detach() for p in paths)
-        return Slots(gate, up, down.T)
 
     def window(self, size: int | None) -> Window:
         """An empty window. None is the default size, or all the model has if that is less."""
@@ -104,19 +87,33 @@ class Backbone:
         require_at_least("The window", size, MIN_WINDOW)
         if size > limit:
             raise LocasError(f"A window of {size} is more than the {limit} that {self.name} has.")
-        frequencies = self.model.base_model.get_buffer(f"{self._architecture.rotary}.inv_freq")
-        return Window(size, frequencies)
+        return Window(size, self.frequencies)
 
-    def run(self, ids: Tensor, window: Window, through_attention: bool = True) -> Tensor:
+    def run(self, ids: Tensor, window: Window, flow: Flow = "all") -> Tensor:
         """The final states (tokens, hidden) of `ids`, which follow and join the window."""
-        window.make_room(len(ids))
-        positions = torch.arange(len(window), len(window) + len(ids), device=ids.device)
-        with self._frozen():
+        self.make_room(window, len(ids))
+        window.note(ids)
+        positions = torch.arange(len(window) + len(ids), device=ids.device)
+        return self.forward(ids, Pass(window, positions, flow=flow))
+
+    @torch.no_grad()
+    def make_room(self, window: Window, tokens: int) -> None:
+        if (again := window.make_room(tokens)) is not None:
+            self.run(again.to(self.device), window)
+
+    @torch.no_grad()
+    def fill(self, window: Window, ids: Sequence[int]) -> None:
+        """Put any number of tokens through the window."""
+        step = min(_PREFILL, window.size // 2)
+        for start in range(0, len(ids), step):
+            self.run(torch.tensor(ids[start : start + step], device=self.device), window)
+
+    def forward(self, ids: Tensor, shared: Pass) -> Tensor:
+        with self._frozen(), attention.during(shared):
             output = self.model.base_model(
                 input_ids=ids[None],
-                position_ids=positions[None],
+                position_ids=shared.positions[None, -len(ids) :],
                 use_cache=False,
-                locas_pass=attention.Pass(window, through_attention),
             )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
@@ -126,13 +123,17 @@ class Backbone:
         """Each layer's FFN input and output stream, (tokens, hidden). The window is left alone."""
         inputs: list[Tensor] = []
         streams: list[Tensor] = []
+        window = window.fork()
+        self.make_room(window, len(ids))
         hooks = [
-            layer.register_forward_hook(lambda _module, _args, output: streams.append(output[0]))
-            for layer in self._layers
+            ffn.layer.register_forward_hook(
+                lambda _, __, out: streams.append(out[0].flatten(0, -2))
+            )
+            for ffn in self.ffns
         ]
         try:
-            with self.adding(lambda _layer, a: inputs.append(a[0])):
-                self.run(ids, window.fork())
+            with self.adding(lambda _layer, a: inputs.append(a)):
+                self.run(ids, window)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -151,14 +152,20 @@ class Backbone:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _add_beside(self, layer: int, _: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-        extra = self.beside(layer, args[0]) if self.beside else None
-        return output if extra is None else output + extra.to(output.dtype)
+    def _extra(self, layer: int, a: Tensor) -> Tensor | None:
+        return self.beside(layer, a) if self.beside else None
+
+    def _check_itself(self) -> None:
+        if problem := self_check.problem_with(self):
+            self.detach()
+            raise unsupported(self.name, self.model.config.model_type, problem)
+        if not self_check.keys_move_by_rotation(self):
+            self.frequencies = None
 
     @contextmanager
     def _frozen(self) -> Iterator[None]:
         """Our attention, no dropout and no weight gradients; then as its owner had it."""
-        config = self.model.config
+        config = self.config
         implementation = config._attn_implementation
         training = [module for module in self.model.modules() if module.training]
         trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
@@ -181,17 +188,16 @@ class Backbone:
 def _check_usable(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     if not isinstance(model, PreTrainedModel):
         raise LocasError(f"Expected a transformers model, not a {type(model).__name__}.")
-    architecture_of(name, model.config.model_type)
     if model.get_output_embeddings() is None:
         raise LocasError(f"{name} has no language-model head. Use AutoModelForCausalLM.")
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise LocasError(f"Expected a transformers tokenizer, not a {type(tokenizer).__name__}.")
-    if tokenizer.vocab_size > model.config.vocab_size:
+    if tokenizer.vocab_size > model.config.get_text_config().vocab_size:
         raise LocasError(f"The tokenizer has more tokens than {name} has. Use the model's own.")
     if getattr(model.config, "quantization_config", None):
         raise LocasError(f"{name} is quantised, so its slots can't be cloned. Use the original.")
     if len({weight.device for weight in model.parameters()}) > 1:
         raise LocasError(f"{name} is spread over several devices. Move it to one.")
     hooks = (hook for module in model.modules() for hook in module._forward_hooks.values())
-    if any(isinstance(hook, partial) and hook.func is Backbone._add_beside for hook in hooks):
+    if any(isinstance(hook, Addition) for hook in hooks):
         raise LocasError(f"{name} already has a memory attached. Call detach() on that one first.")

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from huggingface_hub import constants, errors
 from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
@@ -17,8 +20,9 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from locas.backbone.architectures import architecture_of
+from locas.backbone.architectures import BUILT_IN, unsupported
 from locas.backbone.devices import choose_device, choose_dtype
+from locas.backbone.ffn import find_ffns
 from locas.errors import LocasError
 
 
@@ -50,7 +54,7 @@ def _load(
     config, _ = PreTrainedConfig.get_config_dict(name, local_files_only=local)
     if not config:
         raise LocasError(f"{name} is not a Hugging Face model: it has no config.json.")
-    architecture_of(name, config.get("model_type", ""))  # before any weights are downloaded
+    _check_shape(name, config.get("model_type", ""), local)
     tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=local, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LocasError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
@@ -66,6 +70,19 @@ def _load(
     if missing := sorted(info["missing_keys"]):
         raise LocasError(f"{name} is not a whole language model: it lacks {missing[0]}.")
     return model, tokenizer
+
+
+def _check_shape(name: str, model_type: str, local: bool) -> None:
+    """Refuse a model that can't have a memory before any of its weights are downloaded."""
+    if model_type in BUILT_IN:
+        return
+    if model_type not in CONFIG_MAPPING:
+        raise unsupported(name, model_type, "it needs code that transformers doesn't have")
+    config = AutoConfig.from_pretrained(name, local_files_only=local, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise unsupported(name, model_type, "it is not a causal language model")
+    with torch.device("meta"):
+        find_ffns(name, AutoModelForCausalLM.from_config(config))
 
 
 def _explain(name: str, error: BaseException) -> str:

@@ -5,6 +5,8 @@ import copy
 import torch
 from torch import Tensor
 
+from locas.backbone.positions import Frequencies, moved
+
 SINKS = 4
 
 
@@ -15,11 +17,12 @@ class Window:
     positions that the backbone was trained on. Tensors are replaced and never written to.
     """
 
-    def __init__(self, size: int, frequencies: Tensor) -> None:
+    def __init__(self, size: int, frequencies: Frequencies | None) -> None:
         self.size = size
         self.keys: dict[int, Tensor] = {}  # by layer: (1, key heads, tokens, head size)
         self.values: dict[int, Tensor] = {}
-        self._frequencies = frequencies.cpu().double()  # RoPE's, (head size / 2,)
+        self._frequencies = frequencies
+        self._ids: Tensor | None = None  # kept only where keys can't be moved
 
     def __len__(self) -> int:
         return self.keys[0].shape[2] if self.keys else 0
@@ -30,6 +33,11 @@ class Window:
         fork.keys, fork.values = dict(self.keys), dict(self.values)
         return fork
 
+    def note(self, ids: Tensor) -> None:
+        """Say which tokens are about to join."""
+        if self._frequencies is None:
+            self._ids = ids if self._ids is None else torch.cat([self._ids.to(ids), ids])
+
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Append a chunk, and return all that it attends to. Only the chunk has a gradient."""
         if layer in self.keys:
@@ -38,32 +46,36 @@ class Window:
         self.keys[layer], self.values[layer] = keys.detach(), values.detach()
         return keys, values
 
-    def make_room(self, tokens: int) -> None:
-        """Drop the oldest tokens after the sinks until `tokens` more fit."""
+    def make_room(self, tokens: int) -> Tensor | None:
+        """Drop the oldest tokens after the sinks until `tokens` more fit.
+
+        Keys with learned positions can't be moved. Such a window empties, and returns half its
+        tokens to be encoded again, so that the cost is one more pass for each token.
+        """
         drop = len(self) + tokens - self.size
         if drop <= 0:
-            return
-        # Rotations add up, so turning a key back by `drop` moves it that many positions down.
-        angles = -drop * self._frequencies
-        device = self.keys[0].device
-        cos, sin = angles.cos().float().to(device), angles.sin().float().to(device)
+            return None
+        if self._frequencies is None:
+            ids, self._ids, self.keys, self.values = self._ids, None, {}, {}
+            assert ids is not None
+            return torch.cat([ids[:SINKS], ids[SINKS + max(drop, len(ids) - self.size // 2) :]])
         for layer, keys in self.keys.items():
-            x, y = keys[:, :, SINKS + drop :].chunk(2, dim=-1)
-            moved = torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1).to(keys.dtype)
+            latest = moved(keys[:, :, SINKS + drop :], self._frequencies[layer], -drop)
             values = self.values[layer]
-            self.keys[layer] = torch.cat([keys[:, :, :SINKS], moved], dim=2)
+            self.keys[layer] = torch.cat([keys[:, :, :SINKS], latest], dim=2)
             self.values[layer] = torch.cat(
                 [values[:, :, :SINKS], values[:, :, SINKS + drop :]], dim=2
             )
+        return None
 
     def state(self) -> dict[str, Tensor]:
-        return {
-            f"{kind}.{layer}": tensor
-            for kind, tensors in (("keys", self.keys), ("values", self.values))
-            for layer, tensor in tensors.items()
-        }
+        state = {} if self._ids is None else {"ids": self._ids}
+        for kind, tensors in (("keys", self.keys), ("values", self.values)):
+            state |= {f"{kind}.{layer}": tensor for layer, tensor in tensors.items()}
+        return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        self._ids = state.get("ids")
         for layer in range(len(state) // 2):
             self.keys[layer] = state[f"keys.{layer}"]
             self.values[layer] = state[f"values.{layer}"]

@@ -7,9 +7,11 @@ from typing import Any
 import click
 
 from locas import __version__
-from locas.cli import ask, bench, manage, read
+from locas.cli import ask, bench, evaluate, manage, read, report
 from locas.cli.output import printable
 from locas.errors import LocasError
+
+_RESUMING = ("read", "eval")
 
 
 class _Commands(click.Group):
@@ -30,7 +32,7 @@ class _Commands(click.Group):
             advice = "Try a smaller --window or model, or --device cpu."
             raise click.ClickException(f"The device ran out of memory. {advice}") from error
         except KeyboardInterrupt:
-            resumes = " The same command resumes." if ctx.invoked_subcommand == "read" else ""
+            resumes = " The same command resumes." if ctx.invoked_subcommand in _RESUMING else ""
             click.echo(f"\nStopped.{resumes}", err=True)
             sys.exit(130)
 
@@ -52,6 +54,8 @@ class _Commands(click.Group):
         manage.save,
         manage.load,
         bench.bench,
+        evaluate.evaluate,
+        report.report,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -1,14 +1,14 @@
 """`locas bench`."""
 
 from dataclasses import asdict
-from importlib.util import find_spec
 
 import click
 
 from locas.cli import options
-from locas.cli.output import figure, note, result, table
-from locas.errors import LocasError
+from locas.cli.output import note, note_inputs, result, table
+from locas.errors import LocasError, require_extra
 from locas.recipe import DEFAULT_MODEL
+from locas.report.tables import figure
 
 _METHODS = ["locas", "locas-paper", "temp-lora"]
 
@@ -62,16 +62,14 @@ def bench(
     from locas.sources.files import checked_inputs
 
     chosen = [method for method in _METHODS if method in methods or not methods]
-    if "temp-lora" in chosen and find_spec("peft") is None:
-        raise LocasError(
-            'Temp-LoRA needs PEFT. Run `pip install ".[bench]"` in a clone of Locas, '
-            "or `pip install peft`, or leave it out with --method locas."
-        )
+    if "temp-lora" in chosen:
+        require_extra("Temp-LoRA", "bench", "peft")
     with checked_inputs([file], encoding) as inputs:
+        note_inputs(inputs)
         if len(inputs.files) > 1:
             raise LocasError(f"{file} is a folder of several texts, and bench takes one.")
         from locas.evals import bench as benchmark
-        from locas.evals.methods import prepare
+        from locas.evals.bench_runs import prepare
 
         setup = prepare(inputs.files[0], model, max_tokens, window, device, dtype, threads)
         outcome = benchmark.run(setup, chosen, lora_lr, note)

@@ -9,9 +9,10 @@ from typing import Any
 import click
 
 from locas.cli import options
-from locas.cli.output import confirm, figure, note, result, table
+from locas.cli.output import confirm, note, result, table
 from locas.durable import write_whole
 from locas.errors import LocasError
+from locas.report.tables import figure
 from locas.store.catalogue import Source
 from locas.store.folder import Folder
 from locas.store.home import Home
@@ -44,7 +45,8 @@ def show(name: str, as_json: bool) -> None:
     text = (
         "{name}: {tokens:,} tokens learned, last on {updated}\n"
         "Model:  {model}\n"
-        "Size:   {parameters:,} parameters ({width} slots in {layers} layers, {preset} preset)\n"
+        "Size:   {parameters:,} parameters "
+        "({width} {kind} slots in {layers} layers, {preset} preset)\n"
         "Folder: {path}"
     ).format(**memory)
     rows = [
@@ -110,7 +112,7 @@ def save(name: str, file: Path, yes: bool, as_json: bool) -> None:
 def load(name: str, file: Path, as_json: bool) -> None:
     """Store a saved file, or - for standard input, as a new memory."""
     Home().check_free(name)
-    from locas.memory.glu import Memory
+    from locas.memory.slots import Memory
     from locas.model.stored import StoredMemory
 
     piped = str(file) == "-"

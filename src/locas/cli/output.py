@@ -4,10 +4,14 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import click
 
 from locas.errors import LocasError
+
+if TYPE_CHECKING:
+    from locas.sources.files import Inputs
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -25,6 +29,16 @@ def note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
+def note_inputs(inputs: "Inputs") -> None:
+    """Name what a folder or a document holds that won't be read."""
+    for path in inputs.passed_over:
+        note(f"Passing over {path}: not a document, text or source code.")
+    for problem in inputs.unreadable:
+        note(f"Passing over a file: {problem}")
+    for warning in inputs.warnings:
+        note(warning)
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Aligned columns: the first `left` to the left, and the figures after them to the right."""
     lines = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
@@ -36,10 +50,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -
         ).rstrip()
         for line in lines
     )
-
-
-def figure(value: float | None, style: str, unit: str = "") -> str:
-    return "" if value is None else f"{value:{style}}{unit}"
 
 
 def confirm(question: str, yes: bool) -> None:

@@ -1,15 +1,16 @@
 """Shows how a reading is going, on stderr: a bar on a terminal, and plain lines in a log."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from rich import progress
 from rich.console import Console
+from rich.text import Text
 
-from locas.cli.output import note
+from locas.cli.output import note, printable
 
 if TYPE_CHECKING:
     from locas import Progress
@@ -22,6 +23,22 @@ def waiting(message: str) -> Iterator[None]:
     """A spinner, on a terminal only."""
     with Console(stderr=True).status(message):
         yield
+
+
+@contextmanager
+def steps() -> Iterator[Callable[[str], None]]:
+    """A function to name each step with: a spinner on a terminal, and now and then a log line."""
+    console, logged = Console(stderr=True), -_LOG_SECONDS
+
+    def say(step: str) -> None:
+        nonlocal logged
+        status.update(Text(printable(step)))
+        if not console.is_terminal and time.monotonic() - logged >= _LOG_SECONDS:
+            logged = time.monotonic()
+            note(step)
+
+    with console.status("Loading the model") as status:
+        yield say
 
 
 class Meter:

@@ -10,10 +10,10 @@ import click
 
 import locas
 from locas.cli import options
-from locas.cli.output import note, result
+from locas.cli.output import note, note_inputs, result
 from locas.durable import write_whole
 from locas.errors import LocasError
-from locas.recipe import DEFAULT_MODEL, PRESETS
+from locas.recipe import DEFAULT_MODEL, KINDS, PRESETS, WRITES, Kind, Write
 from locas.store.home import Home
 
 if TYPE_CHECKING:
@@ -29,6 +29,16 @@ if TYPE_CHECKING:
 @options.model
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="The recipe of a new memory.")
 @click.option("--width", type=click.IntRange(min=1), help="Slots in each layer of a new memory.")
+@click.option(
+    "--kind",
+    type=click.Choice(KINDS),
+    help="The form of a new memory's slots. Default: that of the backbone's FFN.",
+)
+@click.option(
+    "--write",
+    type=click.Choice(WRITES),
+    help="How a new memory learns. Default: backprop. The other two are for --kind mlp.",
+)
 @click.option("--date", help="The sources' date, such as 2025-03-14.")
 @options.window
 @options.max_tokens
@@ -43,6 +53,8 @@ def read(
     model: str | None,
     preset: str | None,
     width: int | None,
+    kind: Kind | None,
+    write: Write | None,
     date: str | None,
     window: int | None,
     max_tokens: int | None,
@@ -52,7 +64,7 @@ def read(
     dtype: str | None,
     as_json: bool,
 ) -> None:
-    """Create or continue a memory from text and Markdown.
+    """Create or continue a memory from documents, text and source code.
 
     FILE is a file, a folder, or - for standard input. Text that the memory has read is
     skipped, and an interrupted read goes on from its last checkpoint.
@@ -80,6 +92,8 @@ def read(
                 model=model,
                 preset=preset,
                 width=width,
+                kind=kind,
+                write=write,
                 device=device,
                 dtype=dtype,
             )
@@ -151,8 +165,7 @@ def _inputs(
     if losses is not None and (losses.exists() or not losses.parent.is_dir()):
         raise LocasError(f"--losses needs a new file in a folder that exists, not {losses}.")
     with checked_inputs(arguments, encoding) as inputs:
-        for path in inputs.passed_over:
-            note(f"Passing over {path}: not a text or Markdown file.")
+        note_inputs(inputs)
         yield inputs.files
 
 

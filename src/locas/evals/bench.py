@@ -12,8 +12,8 @@ import torch
 
 from locas.errors import LocasError
 from locas.evals import machine
+from locas.evals.bench_runs import Run, Setup, run_locas, run_recomputed, run_stock, run_temp_lora
 from locas.evals.cache import cached
-from locas.evals.methods import Run, Setup, run_locas, run_recomputed, run_stock, run_temp_lora
 
 LORA_LEARNING_RATES = (5e-5, 2e-4, 1e-3)
 CHOOSING_TOKENS = 8192

@@ -1,4 +1,4 @@
-"""Keeps the baselines' losses, which are slow to get and never change. Times are not kept."""
+"""Keeps what is slow to get and never changes, which is also how an eval resumes."""
 
 import hashlib
 import json
@@ -17,11 +17,19 @@ def cached(key: list[Any], compute: Callable[[], Any]) -> Any:
     with suppress(FileNotFoundError, ValueError):
         return json.loads(path.read_bytes())
     value = compute()
-    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.parent.mkdir(exist_ok=True)
+    make_folder(path.parent)
     write_whole(path, json.dumps(value).encode())
     return value
 
 
 def path_for(key: list[Any]) -> Path:
-    return Home().path / "bench" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
+    return Home().path / "bench" / f"{digest(key)}.json"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def make_folder(path: Path) -> None:
+    Home().path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.mkdir(parents=True, exist_ok=True)

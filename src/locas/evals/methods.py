@@ -1,149 +1,127 @@
-"""One run of each method. `bench` gives each a new process, so that its peak RAM is its own."""
+"""The methods that evals compare, each as something that reads a stream a segment at a time."""
 
-import time
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from locas.backbone.devices import dtype_name, synchronise
 from locas.backbone.frozen import Backbone
-from locas.backbone.loading import load_pretrained
 from locas.errors import LocasError
-from locas.evals.machine import peak_ram_gb
-from locas.evals.stock import piecewise_losses, recomputed_losses, stock_pass
-from locas.learn.reading import Progress
-from locas.model.opening import attach
-from locas.sources.files import TextFile
+from locas.learn.initialisers import new_memory
+from locas.learn.learner import MemoryLearner
+from locas.learn.reading import Reading, Scorer
+from locas.memory.slots import Memory
+from locas.recipe import Recipe
 
-TIMED_TOKENS = 4096
-AFTERWARDS_TOKENS = 4096
-_WARM_UP_TOKENS = 64
+SEGMENT = 1024
 
 
 @dataclass(frozen=True)
-class Setup:
-    """All that the methods share."""
+class Lora:
+    learning_rate: float
+    rank: int
+    seed: int
 
-    text: TextFile
-    model: str
-    fingerprint: str
-    ids: list[int]  # to be read
-    ids_afterwards: list[int]
+
+@dataclass(frozen=True)
+class Method:
+    name: str
     window: int
-    device: str
-    dtype: str
-    threads: int
+    learner: Recipe | Lora | None = None
+    label: str = ""  # what sets it apart from others of its name
+    code: str = ""  # the source of a researcher's own initialiser, so that a change is seen
 
     @property
-    def timed_tokens(self) -> int:
-        return min(TIMED_TOKENS, len(self.ids))
+    def title(self) -> str:
+        return f"{self.name} ({self.label})" if self.label else self.name
+
+    @property
+    def segment(self) -> int:
+        """Tokens between the places where its reading can stop and go on."""
+        half = self.window // 2
+        return half if isinstance(self.learner, Lora) else min(SEGMENT, half)
+
+    def settings(self) -> dict[str, Any]:
+        return {"window": self.window, **(asdict(self.learner) if self.learner else {})}
 
 
-@dataclass(frozen=True)
-class Run:
-    losses: list[float] = field(default_factory=list)
-    losses_afterwards: list[float] = field(default_factory=list)
-    seconds: float = 0.0  # for the timed tokens
-    seconds_in_all: float | None = None
-    parameters: int = 0
-    peak_ram_gb: float | None = None
+class Reader(Protocol):
+    @property
+    def parameters(self) -> int: ...
+
+    def read(self, ids: list[int], start: int, stop: int) -> list[float]:
+        """Go on from `start` scored tokens to `stop`, and return their losses."""
+
+    def state(self) -> dict[str, Tensor]: ...
+
+    def restore(self, ids: list[int], scored: int, state: dict[str, Tensor]) -> None: ...
 
 
-def prepare(
-    text: TextFile,
-    model: str,
-    max_tokens: int,
-    window: int | None,
-    device: str | None,
-    dtype: str | None,
-    threads: int | None,
-) -> Setup:
-    """Settle every choice once, so that the methods can't differ in one."""
-    backbone = Backbone(*load_pretrained(model, device, dtype))
-    ids = list(islice(backbone.tokens.stream(text), max_tokens + AFTERWARDS_TOKENS))
-    if len(ids) < 2:
-        raise LocasError(f"{text.name} is too short: it is one token.")
-    return Setup(
-        text=text,
-        model=backbone.name,
-        fingerprint=backbone.fingerprint,
-        ids=ids[:max_tokens],
-        ids_afterwards=ids[max_tokens:] if len(ids) > max_tokens + 1 else [],
-        window=backbone.window(window).size,
-        device=str(backbone.device),
-        dtype=dtype_name(backbone.dtype),
-        threads=threads or torch.get_num_threads(),
-    )
+@contextmanager
+def reader_for(backbone: Backbone, method: Method) -> Iterator[Reader]:
+    """Until the block ends, the backbone has whatever this method learns."""
+    if isinstance(method.learner, Lora):
+        from locas.evals.temp_lora import temp_lora
+
+        lora = method.learner
+        with temp_lora(backbone.model, lora.learning_rate, lora.rank, lora.seed) as baseline:
+            yield _LoraReader(baseline, backbone.device, method.window, lora)
+    else:
+        memory = new_memory(backbone, method.learner) if method.learner else None
+        with backbone.adding(memory):
+            yield _LoopReader(backbone, memory, method.window)
 
 
-def run_stock(setup: Setup) -> Run:
-    model = _load(setup).model
-    ids = _tensor(setup, setup.ids[: setup.timed_tokens])
-    began = _clock(setup)
-    stock_pass(model, ids, setup.window)
-    return Run(seconds=_clock(setup) - began, peak_ram_gb=peak_ram_gb())
+class _LoopReader:
+    """The product's own reading loop, with a memory or with none."""
+
+    def __init__(self, backbone: Backbone, memory: Memory | None, window: int) -> None:
+        self._memory = memory
+        learner = MemoryLearner(backbone, memory) if memory else Scorer(backbone)
+        chunk = (memory.recipe if memory else Recipe()).chunk
+        self._reading = Reading(backbone, learner, backbone.window(window), chunk)
+
+    @property
+    def parameters(self) -> int:
+        return self._memory.parameters if self._memory else 0
+
+    def read(self, ids: list[int], start: int, stop: int) -> list[float]:
+        return self._reading.run(iter(ids[self._reading.place : stop + 1]), None, None).losses
+
+    def state(self) -> dict[str, Tensor]:
+        state = self._reading.state()
+        if self._memory:
+            state["memory"] = torch.frombuffer(
+                bytearray(self._memory.to_bytes()), dtype=torch.uint8
+            )
+        return state
+
+    def restore(self, ids: list[int], scored: int, state: dict[str, Tensor]) -> None:
+        if self._memory:
+            self._memory.become(Memory.from_bytes(state["memory"].numpy().tobytes(), "A snapshot"))
+        self._reading.resume(iter(ids), scored + 1, state)
 
 
-def run_recomputed(setup: Setup) -> Run:
-    """The bare backbone in stock transformers, which is also Temp-LoRA with learning off."""
-    model = _load(setup).model
-    losses = recomputed_losses(model, _tensor(setup, setup.ids), setup.window)
-    return Run(losses.tolist(), _afterwards(setup, model))
+class _LoraReader:
+    def __init__(self, baseline: Any, device: torch.device, window: int, lora: Lora) -> None:
+        self._baseline, self._device, self._window, self._lora = baseline, device, window, lora
+        self.parameters: int = baseline.parameters
 
+    def read(self, ids: list[int], start: int, stop: int) -> list[float]:
+        torch.manual_seed(self._lora.seed + start)  # so that dropout is the same after a resume
+        first = max(0, start + self._window // 2 - self._window)
+        tokens = torch.tensor(ids[first : stop + 1], device=self._device)
+        losses: Tensor = self._baseline.learn(tokens, stop - start)
+        if not losses.isfinite().all():
+            rate = self._lora.learning_rate
+            raise LocasError(f"Temp-LoRA diverged at a learning rate of {rate:g}. Lower --lora-lr.")
+        return losses.tolist()
 
-def run_locas(setup: Setup, preset: str, learning: bool) -> Run:
-    backbone = _load(setup)
-    model = attach(backbone.model, backbone.tokens.tokenizer, preset=preset)
-    timed: list[float] = []
+    def state(self) -> dict[str, Tensor]:
+        return dict(self._baseline.state())
 
-    def note_time(now: Progress) -> None:
-        if not timed and now.tokens >= setup.timed_tokens:
-            timed.append(now.seconds * setup.timed_tokens / now.tokens)
-
-    loop = model.read if learning else model.score
-    report = loop(setup.text, window=setup.window, max_tokens=len(setup.ids), progress=note_time)
-    ram = peak_ram_gb()
-    afterwards = _afterwards(setup, model.hf_model) if learning else []
-    return Run(report.losses, afterwards, timed[0], report.seconds, model.memory.parameters, ram)
-
-
-def run_temp_lora(setup: Setup, learning_rate: float) -> Run:
-    from locas.evals.temp_lora import temp_lora
-
-    with temp_lora(_load(setup).model, learning_rate) as baseline:
-        losses: list[float] = []
-        timed: list[float] = []
-        began = _clock(setup)
-        for chunk in baseline.read(_tensor(setup, setup.ids), setup.window):
-            losses += chunk.tolist()
-            if not timed and len(losses) + 1 >= setup.timed_tokens:
-                timed.append((_clock(setup) - began) * setup.timed_tokens / (len(losses) + 1))
-        ram = peak_ram_gb()
-        afterwards = _afterwards(setup, baseline.model)
-        return Run(losses, afterwards, timed[0], None, baseline.parameters, ram)
-
-
-def _load(setup: Setup) -> Backbone:
-    """The bare model, with no hooks, after a short pass to start the threads and kernels."""
-    torch.set_num_threads(setup.threads)
-    backbone = Backbone(*load_pretrained(setup.model, setup.device, setup.dtype))
-    backbone.detach()
-    stock_pass(backbone.model, _tensor(setup, setup.ids[:_WARM_UP_TOKENS]), setup.window)
-    return backbone
-
-
-def _afterwards(setup: Setup, model: nn.Module) -> list[float]:
-    if not setup.ids_afterwards:
-        return []
-    return piecewise_losses(model, _tensor(setup, setup.ids_afterwards), setup.window).tolist()
-
-
-def _tensor(setup: Setup, ids: list[int]) -> Tensor:
-    return torch.tensor(ids, device=setup.device)
-
-
-def _clock(setup: Setup) -> float:
-    synchronise(torch.device(setup.device))
-    return time.perf_counter()
+    def restore(self, ids: list[int], scored: int, state: dict[str, Tensor]) -> None:
+        self._baseline.restore(state)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
-from transformers import PreTrainedModel, get_constant_schedule_with_warmup
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from locas.evals.stock import recomputed_chunks, tail_losses
 
@@ -18,34 +20,71 @@ WARMUP_STEPS = 2
 class TempLora:
     """A LoRA on every projection, trained on each chunk after the chunk is scored."""
 
-    def __init__(self, model: PreTrainedModel, learning_rate: float) -> None:
-        config = LoraConfig(r=RANK, lora_alpha=RANK, lora_dropout=0.05, target_modules="all-linear")
-        self.model = get_peft_model(model, config).eval()
-        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.parameters = sum(weight.numel() for weight in weights)
-        self.optimiser = torch.optim.AdamW(weights, lr=learning_rate, weight_decay=0.0)
-        self.schedule = get_constant_schedule_with_warmup(self.optimiser, WARMUP_STEPS)
+    def __init__(self, model: PreTrainedModel, learning_rate: float, rank: int) -> None:
+        self.model = add_lora(model, rank, dropout=0.05)
+        self._weights = {n: w for n, w in self.model.named_parameters() if w.requires_grad}
+        self.parameters = sum(weight.numel() for weight in self._weights.values())
+        self._optimiser = torch.optim.AdamW(self._weights.values(), weight_decay=0.0)
+        self._learning_rate, self._steps = learning_rate, 0
 
     def read(self, ids: Tensor, window: int) -> Iterator[Tensor]:
-        """Yield each chunk's losses, taken before the chunk is trained on."""
-        for tokens, scored in recomputed_chunks(ids, window):
-            with torch.no_grad():
-                losses = tail_losses(self.model, tokens, scored)
-            self.model.train()
-            for _ in range(EPOCHS):
-                tail_losses(self.model, tokens, scored).mean().backward()
-                self.optimiser.step()
-                self.schedule.step()
-                self.optimiser.zero_grad()
-            self.model.eval()
-            yield losses
+        """Yield each chunk's losses."""
+        return (self.learn(*chunk) for chunk in recomputed_chunks(ids, window))
+
+    def learn(self, tokens: Tensor, scored: int) -> Tensor:
+        """Train on the last `scored` of `tokens`, and return their losses from before that."""
+        with torch.no_grad():
+            losses = tail_losses(self.model, tokens, scored)
+        self._dropout(True)
+        for _ in range(EPOCHS):
+            warmth = min(1, self._steps / WARMUP_STEPS)
+            self._optimiser.param_groups[0]["lr"] = warmth * self._learning_rate
+            tail_losses(self.model, tokens, scored).mean().backward()
+            self._optimiser.step()
+            self._optimiser.zero_grad()
+            self._steps += 1
+        self._dropout(False)
+        return losses
+
+    def state(self) -> dict[str, Tensor]:
+        state = {"steps": torch.tensor(self._steps)}
+        for name, weight in self._weights.items():
+            parts = {"weight": weight, **self._optimiser.state[weight]}
+            state |= {f"{name}/{part}": tensor for part, tensor in parts.items()}
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self._steps = int(state["steps"])
+        for name, weight in self._weights.items():
+            weight.data.copy_(state[f"{name}/weight"])
+            moments = {m: state[f"{name}/{m}"].to(weight) for m in ("exp_avg", "exp_avg_sq")}
+            self._optimiser.state[weight] = {"step": state[f"{name}/step"], **moments}
+
+    def _dropout(self, on: bool) -> None:
+        """The adapter's alone. The backbone's, which GPT-2 has, is no part of the recipe."""
+        for name, module in self.model.named_modules():
+            if name.endswith("lora_dropout"):
+                module.train(on)
+
+
+def add_lora(model: PreTrainedModel, rank: int, dropout: float) -> Any:
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=rank,
+        lora_dropout=dropout,
+        target_modules="all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    return get_peft_model(model, config).eval()
 
 
 @contextmanager
-def temp_lora(model: PreTrainedModel, learning_rate: float, seed: int = 0) -> Iterator[TempLora]:
+def temp_lora(
+    model: PreTrainedModel, learning_rate: float, rank: int = RANK, seed: int = 0
+) -> Iterator[TempLora]:
     """Put a new adapter on `model`, and take it off afterwards."""
     torch.manual_seed(seed)
-    baseline = TempLora(model, learning_rate)
+    baseline = TempLora(model, learning_rate, rank)
     try:
         yield baseline
     finally:

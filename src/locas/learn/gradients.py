@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from locas.backbone.attention import Flow
 from locas.backbone.frozen import Backbone
-from locas.backbone.loss import losses_and_gradient
 from locas.backbone.window import Window
-from locas.memory.glu import Memory, Trace
+from locas.memory.slots import Memory, Trace
 
 
 @dataclass(frozen=True)
@@ -19,44 +19,52 @@ class Gradients:
     """
 
     inputs: Tensor  # a
-    firing: Tensor  # tau * act(G a) * (K a)
-    at_gates: Tensor  # the gradient with respect to G a
-    at_keys: Tensor  # to K a
-    at_output: Tensor  # to the memory's output
+    firing: Tensor  # what multiplies V
+    at_reads: tuple[Tensor, ...]  # the gradient with respect to G a and K a, or to K a alone
+    at_output: Tensor  # to the memory's output, which is also that to the FFN's
 
     def of_weights(self) -> Tensor:
-        """With respect to G, K and V: (3, layers, width, hidden)."""
-        return torch.stack(
-            [
-                self.at_gates.mT @ self.inputs,
-                self.at_keys.mT @ self.inputs,
-                self.firing.mT @ self.at_output,
-            ]
+        """With respect to the memory's stacked weights."""
+        readers = [at.mT @ self.inputs for at in self.at_reads]
+        return torch.stack([*readers, self.firing.mT @ self.at_output])
+
+
+class Tracer:
+    """A memory that keeps what a backward pass needs. The graph starts at its lowest layer, so
+    the layers below cost one forward pass."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._traces: list[Trace] = []
+
+    def __call__(self, layer: int, a: Tensor) -> Tensor | None:
+        if layer not in self._memory.layers:
+            return None
+        a = a if a.requires_grad else a.detach().requires_grad_()
+        self._traces.append(self._memory.trace(layer, a))
+        return self._traces[-1].output
+
+    def gradients(self, hidden: Tensor, at_hidden: Tensor) -> Gradients:
+        """From the pass's final states, and the loss's gradient with respect to them."""
+        wanted = [part for trace in self._traces for part in (*trace.reads, trace.output)]
+        found = torch.autograd.grad(hidden, wanted, at_hidden)
+        parts = len(wanted) // len(self._traces)
+        *at_reads, at_output = (torch.stack(found[part::parts]) for part in range(parts))
+        return Gradients(
+            inputs=torch.stack([trace.inputs.detach() for trace in self._traces]),
+            firing=torch.stack([trace.firing.detach() for trace in self._traces]),
+            at_reads=tuple(at_reads),
+            at_output=at_output,
         )
 
 
 @torch.enable_grad()
 def backpropagate(
-    backbone: Backbone, memory: Memory, ids: Tensor, targets: Tensor, window: Window
+    backbone: Backbone, memory: Memory, ids: Tensor, targets: Tensor, window: Window, flow: Flow
 ) -> tuple[Tensor, Gradients]:
-    """The graph starts at the memory's lowest layer, so the layers below cost one pass."""
-    traces: list[Trace] = []
-
-    def traced(layer: int, a: Tensor) -> Tensor | None:
-        if layer not in memory.layers:
-            return None
-        traces.append(memory.trace(layer, a if a.requires_grad else a.detach().requires_grad_()))
-        return traces[-1].output
-
-    with backbone.adding(traced):
-        hidden = backbone.run(ids, window, memory.recipe.through_attention)
-    losses, at_hidden = losses_and_gradient(hidden, backbone.head, targets)
-    wanted = [part for trace in traces for part in (trace.gates, trace.keys, trace.output)]
-    found = torch.autograd.grad(hidden, wanted, at_hidden)
-    return losses, Gradients(
-        inputs=torch.cat([trace.inputs.detach() for trace in traces]),
-        firing=torch.cat([trace.firing.detach() for trace in traces]),
-        at_gates=torch.cat(found[0::3]),
-        at_keys=torch.cat(found[1::3]),
-        at_output=torch.cat(found[2::3]),
-    )
+    backbone.make_room(window, len(ids))  # which may be a pass of its own, and is not traced
+    tracer = Tracer(memory)
+    with backbone.adding(tracer):
+        hidden = backbone.run(ids, window, flow)
+    losses, at_hidden = backbone.head.losses_and_gradient(hidden, targets)
+    return losses, tracer.gradients(hidden, at_hidden)

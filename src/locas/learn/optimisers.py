@@ -1,4 +1,4 @@
-"""Optimisers turn a chunk's gradients into a step for G, K and V: (3, layers, width, hidden)."""
+"""Optimisers turn a chunk's gradients into a step for the memory's stacked weights."""
 
 import math
 from typing import Protocol
@@ -67,10 +67,11 @@ class Whitened:
     def _gates_and_keys(self, gradients: Gradients) -> Tensor:
         """d^T a (a^T a + damping)^-1, at a root mean square of 1 over each layer's rows."""
         a = gradients.inputs
-        errors = torch.cat([gradients.at_gates, gradients.at_keys], dim=2)
+        errors = torch.cat(gradients.at_reads, dim=2)
         # The same as d^T (a a^T + damping)^-1 a, which needs no hidden x hidden matrix.
         damping = self.INPUT_DAMPING * a.shape[1] / a.shape[2]
-        step = torch.stack((_solve(a @ a.mT, damping, errors).mT @ a).chunk(2, dim=1))
+        together = _solve(a @ a.mT, damping, errors).mT @ a
+        step = torch.stack(together.chunk(len(gradients.at_reads), dim=1))
         return step / _rms(step).clamp_min(_TINY)
 
     def _values(self, gradients: Gradients) -> Tensor:

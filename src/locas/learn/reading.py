@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from locas.backbone.frozen import Backbone
-from locas.backbone.loss import token_losses
 from locas.backbone.window import SINKS, Window
 from locas.errors import LocasError
 
@@ -61,7 +60,7 @@ class Scorer:
 
     @torch.no_grad()
     def learn(self, ids: Tensor, targets: Tensor, window: Window) -> Tensor:
-        losses = token_losses(self.backbone.run(ids, window), self.backbone.head, targets)
+        losses = self.backbone.head.losses(self.backbone.run(ids, window), targets)
         require_finite(losses)
         return losses
 
@@ -119,10 +118,7 @@ class Reading:
         latest = deque(islice(ids, place - len(sinks)), maxlen=self.window.size - SINKS)
         self.place, self.recent = place, list(chain(sinks, latest))
         if state is None:
-            with torch.no_grad():
-                for start in range(0, len(self.recent) - 1, self.chunk):
-                    piece = self.recent[:-1][start : start + self.chunk]
-                    self.backbone.run(torch.tensor(piece, device=self.backbone.device), self.window)
+            self.backbone.fill(self.window, self.recent[:-1])
         else:
             self.window.restore(_part(state, "window."))
             self.learner.restore(_part(state, "learner."))

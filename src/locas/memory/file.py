@@ -14,8 +14,7 @@ from locas.recipe import Recipe
 
 FORMAT = "locas"
 FORMAT_VERSION = 1
-KIND = "glu"
-TENSORS = ("gates", "keys", "values", "scales")
+TENSORS = {"glu": ("gates", "keys", "values", "scales"), "mlp": ("keys", "values", "scales")}
 _MAX_HEADER = 2**24
 
 
@@ -32,7 +31,7 @@ class Header:
 def encode(header: Header, tensors: dict[str, Tensor]) -> bytes:
     if not _finite(tensors):
         raise LocasError("The memory holds a value that is not finite, so it was not written.")
-    config = {"kind": KIND, **asdict(header)}
+    config = {"kind": "glu" if "gates" in tensors else "mlp", **asdict(header)}
     metadata = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
@@ -68,7 +67,7 @@ def decode(content: bytes, name: str) -> tuple[Header, dict[str, Tensor]]:
         raise _truncated(name) from error
     try:
         config = json.loads(metadata["config"])
-        if config["kind"] != KIND:
+        if config["kind"] not in TENSORS:
             raise ValueError(f"its kind is {config['kind']!r}")
         header = Header(
             model=metadata["model"],
@@ -78,7 +77,7 @@ def decode(content: bytes, name: str) -> tuple[Header, dict[str, Tensor]]:
             layers=tuple(config["layers"]),
             tokens=config["tokens"],
         )
-        _check(header, tensors)
+        _check(header, tensors, TENSORS[config["kind"]])
     except (KeyError, TypeError, ValueError, LocasError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise LocasError(f"{name} is a damaged memory file: {problem}.") from error
@@ -107,15 +106,15 @@ def _metadata(content: bytes, name: str) -> dict[str, str]:
     return metadata
 
 
-def _check(header: Header, tensors: dict[str, Tensor]) -> None:
-    if set(tensors) != set(TENSORS):
-        raise ValueError(f"its tensors are not {', '.join(TENSORS)}")
+def _check(header: Header, tensors: dict[str, Tensor], names: tuple[str, ...]) -> None:
+    if set(tensors) != set(names):
+        raise ValueError(f"its tensors are not {', '.join(names)}")
     if not all(type(number) is int and number >= 0 for number in (*header.layers, header.tokens)):
         raise ValueError("its layers and tokens are not whole numbers")
     shape = tensors["keys"].shape
     if (
         len(shape) != 3
-        or not tensors["gates"].shape == tensors["values"].shape == shape
+        or any(tensors[name].shape != shape for name in names if name != "scales")
         or not tensors["scales"].shape == shape[:1] == (len(header.layers),)
         or sorted(set(header.layers)) != list(header.layers)
     ):

@@ -8,7 +8,8 @@ from locas.backbone.fingerprint import same_backbone
 from locas.backbone.frozen import Backbone
 from locas.backbone.tokens import Tokens
 from locas.errors import LocasError, require_text
-from locas.memory.glu import Memory
+from locas.memory.slots import Memory
+from locas.recipe import Recipe, choose_recipe
 
 Text = str | Iterable[str]
 """One source: a string, or an iterable of its pieces."""
@@ -53,3 +54,24 @@ def check_fits(memory: Memory, backbone: Backbone, name: str, advice: str) -> No
         max(memory.layers) >= backbone.depth or memory.keys.shape[2] != backbone.hidden_size
     ):
         raise LocasError(f"{name} is damaged: its shapes don't fit {backbone.name}.")
+
+
+def check_same_recipe(
+    name: str, memory: Memory, preset: str | Recipe | None, **given: int | str | None
+) -> None:
+    """Refuse options that an existing memory was not started with."""
+    recipe = memory.recipe
+    width = memory.width if memory.width and memory.kind == "glu" else recipe.width
+    for option, own in (("width", width), ("kind", memory.kind), ("write", recipe.write)):
+        if given[option] not in (None, own):
+            raise LocasError(
+                f"{name} has a {option} of {own}, which can't become {given[option]}. "
+                f"Leave out --{option}, or start a new memory."
+            )
+    if isinstance(preset, Recipe):
+        preset = choose_recipe(preset, **given)
+    if preset not in (None, recipe, recipe.name):
+        raise LocasError(
+            f"{name} was started with the {recipe.name} preset, and keeps it. "
+            "Leave out --preset, or start a new memory."
+        )

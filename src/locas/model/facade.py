@@ -9,9 +9,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from locas.backbone.frozen import Backbone
 from locas.errors import LocasError, require_at_least, require_text
-from locas.learn.glu import GluLearner
+from locas.learn.learner import MemoryLearner
 from locas.learn.reading import Learner, Progress, Reading, Report, Scorer
-from locas.memory.glu import Memory
+from locas.memory.slots import Memory
 from locas.model.arguments import Text, check_fits, checked_pieces, iso_date
 from locas.model.stored import StoredMemory
 from locas.recall.answers import Answer, Question, answer
@@ -67,13 +67,13 @@ class Model:
         size = self._backbone.window(window).size
         pieces = self._checked(text, source or "The text", max_tokens)
         if self._stored is None:
-            self._reading = self._start(GluLearner(self._backbone, self._memory), size)
+            self._reading = self._start(MemoryLearner(self._backbone, self._memory), size)
             return self._reading.run(self._backbone.tokens.stream(pieces), max_tokens, progress)
         with self._stored.writing():
             if self._stored.exists():  # another process, or an interrupted read, may differ
                 advice = "It was replaced since it was opened. Open it again."
                 self._use(self._stored.current(), self._stored.name, advice)
-            reading = self._start(GluLearner(self._backbone, self._memory), size)
+            reading = self._start(MemoryLearner(self._backbone, self._memory), size)
             accepted = self._stored.accept(self._memory, pieces, name, day)
             report = self._stored.read(self._memory, accepted, reading, max_tokens, progress)
         self._reading = reading if reading.place else None

@@ -13,7 +13,7 @@ from torch import Tensor
 from locas.errors import LocasError
 from locas.learn.reading import Progress, Reading, Report
 from locas.memory.file import serialise
-from locas.memory.glu import Memory
+from locas.memory.slots import Memory
 from locas.store.catalogue import Source, Summary
 from locas.store.home import Home
 
@@ -114,6 +114,7 @@ def _summary(memory: Memory) -> Summary:
     return Summary(
         model=memory.model,
         preset=memory.recipe.name,
+        kind=memory.kind,
         width=memory.width,
         layers=len(memory.layers),
         parameters=memory.parameters,

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from locas.backbone.frozen import Backbone
+from locas.backbone.tokens import Tokens
 from locas.errors import LocasError, require_text
 from locas.recall.generation import check_sampling, generate
 
@@ -41,12 +42,8 @@ class Answer:
 def answer(backbone: Backbone, question: Question, max_tokens: int, temperature: float) -> Answer:
     """Checks its arguments at once, and generates only as the answer is consumed."""
     check_sampling(max_tokens, temperature)
-    messages, tokens = _messages(question), backbone.tokens
-    if tokens.has_chat_template:
-        prompt = tokens.encode_chat(messages)
-    else:
-        lines = [_LABELS[message["role"]] + message["content"] for message in messages]
-        prompt = tokens.opening + tokens.encode("\n".join([*lines, "Answer:"]))
+    tokens = backbone.tokens
+    prompt = prompt_for(tokens, _messages(question))
     if len(prompt) > backbone.positions:
         raise LocasError(
             f"The question is {len(prompt):,} tokens long, and {backbone.name} takes at most "
@@ -54,9 +51,25 @@ def answer(backbone: Backbone, question: Question, max_tokens: int, temperature:
         )
     window = backbone.window(backbone.positions)
     ids = generate(backbone, window, prompt, max_tokens, temperature)
-    pieces = tokens.decode_stream(ids, after=prompt)
+    return Answer(_reply(tokens, ids, prompt))
+
+
+def prompt_for(tokens: Tokens, messages: list[dict[str, str]]) -> list[int]:
+    if tokens.has_chat_template:
+        return tokens.encode_chat(messages)
+    lines = [_LABELS[message["role"]] + message["content"] for message in messages]
+    return tokens.opening + tokens.encode("\n".join([*lines, "Answer:"]))
+
+
+def reply_text(tokens: Tokens, ids: list[int], prompt: list[int]) -> str:
+    """What `answer` makes of the same generated tokens."""
+    return "".join(_reply(tokens, ids, prompt))
+
+
+def _reply(tokens: Tokens, ids: Iterable[int], prompt: list[int]) -> Iterator[str]:
     # A base model goes on to invent the next question, so its answer is one line.
-    return Answer(_trimmed(pieces, one_line=not tokens.has_chat_template))
+    pieces = tokens.decode_stream(ids, after=prompt)
+    return _trimmed(pieces, one_line=not tokens.has_chat_template)
 
 
 def _messages(question: Question) -> list[dict[str, str]]:

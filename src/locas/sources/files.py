@@ -75,6 +75,16 @@ def checked_inputs(arguments: Sequence[str], encoding: str | None = None) -> Ite
         yield checker.inputs
 
 
+def plain_text(path: Path) -> str:
+    """All of one data file, in whatever encoding it has."""
+    name = _storable(str(path))
+    try:
+        _check_size(name, path)
+        return "".join(_checked_text(name, path, None))
+    except OSError as error:
+        raise LocasError(_cant_read(name, error)) from error
+
+
 class _Checker:
     def __init__(self, encoding: str | None, cleanup: ExitStack) -> None:
         self.inputs = Inputs()
@@ -120,12 +130,7 @@ class _Checker:
         raise LocasError("\n  ".join([f"Nothing in {name} can be read:", *reasons]))
 
     def _add_file(self, name: str, path: Path) -> None:
-        size = path.stat().st_size
-        if size > MAX_INPUT_BYTES:
-            raise LocasError(
-                f"{name} is over the limit of {MAX_INPUT_BYTES // 2**20} MiB for one input. "
-                "Split it into smaller files."
-            )
+        size = _check_size(name, path)
         kind = format_of(path)
         if kind == "text" or size == 0:
             self.inputs.files.append(_checked_text(name, path, self._encoding))
@@ -154,6 +159,16 @@ class _Checker:
     @cached_property
     def _scratch(self) -> str:
         return self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="locas-"))
+
+
+def _check_size(name: str, path: Path) -> int:
+    size = path.stat().st_size
+    if size > MAX_INPUT_BYTES:
+        raise LocasError(
+            f"{name} is over the limit of {MAX_INPUT_BYTES // 2**20} MiB for one input. "
+            "Split it into smaller files."
+        )
+    return size
 
 
 def _checked_text(name: str, path: Path, encoding: str | None) -> TextFile:

@@ -54,6 +54,7 @@ class Summary:
     layers: int
     parameters: int
     tokens: int
+    kind: str = "glu"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Locas-GLU: a small gated FFN for each of some layers."""
+"""A small FFN for each of some layers: gated (Locas-GLU), or of two layers (Locas-MLP)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from torch.nn import functional
 from locas.durable import write_whole
 from locas.errors import LocasError
 from locas.memory import file
-from locas.recipe import Recipe
+from locas.recipe import Kind, Recipe
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -30,8 +30,7 @@ class Trace(NamedTuple):
     """One layer's output, with the steps to it that learning needs."""
 
     inputs: Tensor
-    gates: Tensor
-    keys: Tensor
+    reads: tuple[Tensor, ...]  # G a and K a, or K a alone
     firing: Tensor
     output: Tensor
 
@@ -45,8 +44,8 @@ class Memory:
     activation: str
     recipe: Recipe
     layers: tuple[int, ...]  # the backbone's layers that it sits beside
-    gates: Tensor  # G: (layers, width, hidden), float32
-    keys: Tensor  # K
+    gates: Tensor | None  # G, which an MLP memory lacks
+    keys: Tensor  # K: (layers, width, hidden), float32
     values: Tensor  # V
     scales: Tensor  # tau: (layers,)
     tokens: int = 0  # learned so far
@@ -54,19 +53,26 @@ class Memory:
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
             raise LocasError(
-                f"{self.model} gates its FFN with {self.activation}, which is not supported."
+                f"The FFN of {self.model} uses {self.activation}, which is not supported."
             )
 
     def __repr__(self) -> str:
         return (
-            f"Memory(model={self.model!r}, layers={len(self.layers)}, width={self.width}, "
-            f"tokens={self.tokens})"
+            f"Memory(model={self.model!r}, kind={self.kind!r}, layers={len(self.layers)}, "
+            f"width={self.width}, tokens={self.tokens})"
         )
 
     @classmethod
-    def empty(cls, model: str, fingerprint: str, activation: str, recipe: Recipe) -> "Memory":
-        gates, keys, values = (torch.zeros(0, 0, 0) for _ in range(3))
+    def empty(
+        cls, model: str, fingerprint: str, activation: str, recipe: Recipe, kind: Kind
+    ) -> "Memory":
+        keys, values = torch.zeros(0, 0, 0), torch.zeros(0, 0, 0)
+        gates = torch.zeros(0, 0, 0) if kind == "glu" else None
         return cls(model, fingerprint, activation, recipe, (), gates, keys, values, torch.zeros(0))
+
+    @property
+    def kind(self) -> Kind:
+        return "mlp" if self.gates is None else "glu"
 
     @property
     def width(self) -> int:
@@ -74,7 +80,16 @@ class Memory:
 
     @property
     def parameters(self) -> int:
-        return 3 * self.keys.numel()
+        return (2 if self.gates is None else 3) * self.keys.numel()
+
+    def stacked(self) -> Tensor:
+        """A copy of G, K and V, or of K and V: (3 or 2, layers, width, hidden)."""
+        return torch.stack([t for t in (self.gates, self.keys, self.values) if t is not None])
+
+    def unstack(self, weights: Tensor) -> None:
+        """Take the slots of `weights`, which has the form that `stacked` gives."""
+        *gates, self.keys, self.values = weights
+        self.gates = gates[0] if gates else None
 
     def act(self, x: Tensor) -> Tensor:
         return ACTIVATIONS[self.activation](x)
@@ -85,16 +100,19 @@ class Memory:
         return self.to(a.device).trace(layer, a).output if layer in self.layers else None
 
     def trace(self, layer: int, a: Tensor) -> Trace:
-        """tau * V^T (act(G a) * (K a)), for FFN inputs of shape (..., hidden)."""
+        """tau * V^T (act(G a) * (K a)), or tau * V^T act(K a), for inputs (..., hidden)."""
         i, a = self.layers.index(layer), a.float()
-        gates, keys = a @ self.gates[i].T, a @ self.keys[i].T  # (..., width)
+        keys = a @ self.keys[i].T  # (..., width)
+        if self.gates is None:
+            firing = self.scales[i] * self.act(keys)
+            return Trace(a, (keys,), firing, firing @ self.values[i])
+        gates = a @ self.gates[i].T
         firing = self.scales[i] * self.act(gates) * keys
-        return Trace(a, gates, keys, firing, firing @ self.values[i])
+        return Trace(a, (gates, keys), firing, firing @ self.values[i])
 
     def to(self, device: torch.device) -> "Memory":
         if self.keys.device != device:
-            for name in file.TENSORS:
-                setattr(self, name, getattr(self, name).to(device))
+            vars(self).update({name: t.to(device) for name, t in self._tensors().items()})
         return self
 
     def become(self, other: "Memory") -> None:
@@ -109,13 +127,16 @@ class Memory:
         header = file.Header(
             self.model, self.fingerprint, self.activation, self.recipe, self.layers, self.tokens
         )
-        return file.encode(header, {name: getattr(self, name) for name in file.TENSORS})
+        return file.encode(header, self._tensors())
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in file.TENSORS[self.kind]}
 
     @classmethod
     def from_bytes(cls, content: bytes, name: str) -> "Memory":
         """`name` is what errors call the file."""
         header, tensors = file.decode(content, name)
-        return cls(**{**vars(header), **tensors})
+        return cls(**{**vars(header), "gates": None, **tensors})
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Memory":

@@ -1,0 +1,46 @@
+"""Many continuations of one window, packed into one sequence, so that the window is shared."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from locas.backbone.attention import TRUNK, Flow, Pass
+from locas.backbone.frozen import Backbone
+from locas.backbone.window import Window
+
+
+class Branches:
+    """Each branch sees the trunk and itself, as if it were alone. Nothing is ever dropped to make
+    room, so the trunk and any one branch must fit the backbone's positions."""
+
+    def __init__(self, backbone: Backbone, trunk: Window) -> None:
+        self._backbone, self._window, self._start = backbone, trunk.fork(), len(trunk)
+        self._positions = torch.arange(len(trunk), device=backbone.device)
+        self._owners = torch.full_like(self._positions, TRUNK)
+        self._lengths: dict[int, int] = {}
+
+    def run(self, pieces: Mapping[int, Sequence[int]], flow: Flow = "all") -> Tensor:
+        """Add tokens to the numbered branches, and return their final states, end to end."""
+        rows = []
+        for branch, piece in pieces.items():
+            start = self._lengths.get(branch, self._start)
+            self._lengths[branch] = start + len(piece)
+            rows += [(token, position, branch) for position, token in enumerate(piece, start)]
+        ids, positions, owners = torch.tensor(rows, device=self._backbone.device).T
+        self._positions = torch.cat([self._positions, positions])
+        self._owners = torch.cat([self._owners, owners])
+        return self._backbone.forward(ids, Pass(self._window, self._positions, self._owners, flow))
+
+    def last_states(self, pieces: Mapping[int, Sequence[int]]) -> Tensor:
+        """`run`, for only the last token of each piece: (branches, hidden)."""
+        ends = torch.tensor([len(piece) for piece in pieces.values()]).cumsum(0) - 1
+        return self.run(pieces)[ends]
+
+    def keep(self, branches: Collection[int]) -> None:
+        """Let the other branches go, once they hold enough tokens to be worth a copy."""
+        wanted = torch.isin(self._owners, self._owners.new_tensor([TRUNK, *branches]))
+        if wanted.float().mean() < 0.8:
+            self._positions, self._owners = self._positions[wanted], self._owners[wanted]
+            for tensors in (self._window.keys, self._window.values):
+                tensors.update({layer: tensor[:, :, wanted] for layer, tensor in tensors.items()})

@@ -1,0 +1,302 @@
+"""`locas eval`: each command checks its data, runs one eval, and keeps the result as JSON."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from locas.cli import options
+from locas.cli.output import note, note_inputs, result, table
+from locas.durable import write_whole
+from locas.errors import LocasError, require_extra
+from locas.evals import cache
+from locas.evals.names import LEARNERS, LONG_ATTENTION, TEMP_LORA, TRUNCATION
+from locas.recipe import DEFAULT_MODEL, INITIALISERS, PRESETS
+from locas.report.tables import heading, tables_of
+from locas.store.home import Home
+
+if TYPE_CHECKING:
+    from locas.evals.lab import Lab
+    from locas.evals.methods import Method
+    from locas.sources.files import TextFile
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+Result = dict[str, Any]
+_DATA = click.Path(exists=True, path_type=Path)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The options of every eval."""
+
+    model: str
+    window: int | None
+    seed: int
+    device: str | None
+    dtype: str | None
+
+    @contextmanager
+    def lab(self) -> Iterator["Lab"]:
+        from locas.cli.progress import steps
+
+        with steps() as say:
+            from locas.evals.lab import Lab
+
+            yield Lab.open(self.model, self.device, self.dtype, self.window, self.seed, say)
+
+
+@click.group("eval")
+def evaluate() -> None:
+    """Run an experiment.
+
+    Each is seeded, goes on from where it was stopped, and writes a JSON file for `locas report`.
+    """
+
+
+def experiment(run: Callable[..., Result]) -> click.Command:
+    """Make a command of a function that takes `Shared` and its own options, and gives a result."""
+
+    @evaluate.command()
+    @click.option(
+        "-m", "--model", default=DEFAULT_MODEL, show_default=True, help="Hub name or folder."
+    )
+    @options.window
+    @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Default: 0.")
+    @click.option(
+        "-o",
+        "--out",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Where to write the result. Default: the results folder in the store.",
+    )
+    @options.device
+    @options.dtype
+    @options.as_json
+    @wraps(run)
+    def command(out: Path | None, as_json: bool, **given: Any) -> None:
+        if out is not None:
+            _check_replaceable(out)
+        shared = Shared(*(given.pop(name) for name in Shared.__dataclass_fields__))
+        found = run(shared, **given)
+        if out is None:
+            name = cache.digest(
+                [found["model"], found["config"], [r["method"] for r in found["rows"]]]
+            )
+            out = Home().path / "results" / f"{found['eval']}-{name[:8]}.json"
+            cache.make_folder(out.parent)
+        tables = [
+            "\n".join(filter(None, [each.title, table(each.header, each.rows), each.note]))
+            for each in tables_of(found)
+        ]
+        result(as_json, found, "\n\n".join([heading(found), *tables]))
+        write_whole(out, json.dumps(found, allow_nan=False).encode())
+        note(f"Wrote {out}.")
+
+    return command
+
+
+def _learners(default: Sequence[str], choices: Sequence[str] = LEARNERS) -> Decorator:
+    """The options that `_methods` takes."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for option in (
+            click.option(
+                "--lora-lr",
+                "lora_rate",
+                type=click.FloatRange(0, 1, min_open=True),
+                default=2e-4,
+                show_default=True,
+                help="Temp-LoRA's learning rate.",
+            ),
+            click.option("--learning-rate", type=float, help="Locas's. Default: the preset's."),
+            click.option(
+                "--initialiser",
+                "initialisers",
+                multiple=True,
+                help=f"{', '.join(INITIALISERS)}, all, or FILE.py:FUNCTION. Repeat it to sweep.",
+            ),
+            click.option(
+                "--width",
+                "widths",
+                type=click.IntRange(min=1),
+                multiple=True,
+                help="Locas's width and Temp-LoRA's rank. Repeat it to sweep.",
+            ),
+            click.option(
+                "--preset",
+                "presets",
+                type=click.Choice(list(PRESETS)),
+                multiple=True,
+                default=["default"],
+                help="Locas's recipe. Can be repeated.",
+            ),
+            click.option(
+                "--method",
+                "names",
+                type=click.Choice(choices),
+                multiple=True,
+                default=default,
+                show_default=True,
+                help="Can be repeated.",
+            ),
+        ):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def _methods(lab: "Lab", initialisers: Sequence[str], **plan: Any) -> list["Method"]:
+    from locas.evals.plans import Plan, methods_of
+
+    chosen = [
+        name for given in initialisers for name in (INITIALISERS if given == "all" else [given])
+    ]
+    return methods_of(Plan(initialisers=chosen, **plan), lab)
+
+
+@experiment
+@click.argument("books", nargs=-1, required=True, metavar="DATA...")
+@click.option(
+    "--checkpoints",
+    type=options.token_counts,
+    default="50K,100K,150K,200K",
+    show_default=True,
+    metavar="N,N",
+    help="Give the perplexity up to each of these tokens.",
+)
+@click.option(
+    "--baseline-tokens",
+    type=options.token_count,
+    metavar="N",
+    help="Stop the slow baselines, Temp-LoRA and long attention, here.",
+)
+@click.option(
+    "--long-window",
+    type=click.IntRange(min=32),
+    default=16_384,
+    help="That of long attention. Default: 16384, or all the model has.",
+)
+@_learners([LONG_ATTENTION, TEMP_LORA, "locas"], [TRUNCATION, LONG_ATTENTION, *LEARNERS])
+@options.encoding
+def pg19(
+    shared: Shared,
+    books: tuple[str, ...],
+    checkpoints: list[int],
+    baseline_tokens: int | None,
+    names: tuple[str, ...],
+    encoding: str | None,
+    **plan: Any,
+) -> Result:
+    """Perplexity along whole books, against truncation.
+
+    DATA is a book, or a folder of them.
+    """
+    with _texts(books, encoding) as files, shared.lab() as lab:
+        from locas.evals.pg19 import run
+
+        methods = _methods(lab, names=(TRUNCATION, *names), **plan)
+        return run(lab, files, methods, checkpoints, baseline_tokens)
+
+
+@experiment
+@click.argument("data", type=_DATA)
+@click.option(
+    "--context-tokens",
+    type=options.token_count,
+    metavar="N",
+    help="The longest prompt. Default: all the model has.",
+)
+@click.option("--limit", type=click.IntRange(min=1), help="Take only the first N conversations.")
+@_learners([TEMP_LORA, "locas"])
+def locomo(
+    shared: Shared, data: Path, context_tokens: int | None, limit: int | None, **plan: Any
+) -> Result:
+    """F1 on questions about long dialogues, with the dialogue in context and without.
+
+    DATA is LoCoMo's JSON file.
+    """
+    from locas.evals.data.locomo import load
+
+    require_extra("LoCoMo's F1", "bench", "nltk")
+    items = load(data)[:limit]
+    with shared.lab() as lab:
+        from locas.evals.locomo import run
+
+        return run(lab, items, _methods(lab, **plan), context_tokens)
+
+
+@experiment
+@click.argument("data", type=_DATA)
+@click.option("--book", required=True, metavar="FILE", help="What the memory reads.")
+@click.option(
+    "--max-tokens",
+    type=options.token_count,
+    default="50K",
+    show_default=True,
+    metavar="N",
+    help="How much of the book to read.",
+)
+@click.option(
+    "--limit", type=click.IntRange(min=1), help="A seeded sample of N questions, over all subjects."
+)
+@click.option(
+    "--unrelated", metavar="FILE", help="The text for drift. Default: MMLU's own dev questions."
+)
+@_learners([TEMP_LORA, "locas"])
+@options.encoding
+def mmlu(
+    shared: Shared,
+    data: Path,
+    book: str,
+    max_tokens: int,
+    limit: int | None,
+    unrelated: str | None,
+    encoding: str | None,
+    **plan: Any,
+) -> Result:
+    """Five-shot accuracy and drift, before and after reading a book.
+
+    DATA is MMLU's folder, which holds dev and test.
+    """
+    from locas.evals.data import mmlu as exam
+
+    subjects = exam.load(data)
+    text = "\n\n".join(subject.shots[0].question for subject in subjects)
+    text += "".join(f"\n\n{shot.question}" for each in subjects for shot in each.shots[1:])
+    if unrelated is not None:
+        with _texts([unrelated], encoding) as files:
+            text = "\n\n".join("".join(file) for file in files)
+    with _texts([book], encoding) as files:
+        if len(files) > 1:
+            raise LocasError(f"{book} is a folder of several texts, and --book takes one.")
+        with shared.lab() as lab:
+            from locas.evals.mmlu import run
+
+            chosen = exam.sample(subjects, limit, shared.seed)
+            return run(lab, chosen, files[0], max_tokens, text, _methods(lab, **plan))
+
+
+@contextmanager
+def _texts(arguments: Sequence[str], encoding: str | None) -> Iterator[list["TextFile"]]:
+    from locas.sources.files import checked_inputs
+
+    with checked_inputs(arguments, encoding) as inputs:
+        note_inputs(inputs)
+        yield inputs.files
+
+
+def _check_replaceable(out: Path) -> None:
+    """An earlier result may be replaced, since the cache can give it again. Nothing else may."""
+    if not out.parent.is_dir():
+        raise LocasError(f"There is no folder {out.parent} to write {out.name} in.")
+    if out.exists():
+        with out.open("rb") as file:
+            if not out.is_file() or file.read(8) != b'{"eval":':
+                raise LocasError(
+                    f"{out} exists, and is not an eval's result. Choose another --out."
+                )

@@ -1,0 +1,1 @@
+"""Benchmark data in its published forms. A malformed record is named, with its file."""

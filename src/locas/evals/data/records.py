@@ -1,0 +1,55 @@
+"""Reads a data file, and takes checked fields from its records."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from locas.errors import LocasError
+from locas.sources.files import plain_text
+
+T = TypeVar("T")
+_NAMES = {str: "text", int: "a whole number", list: "a list", dict: "an object"}
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answers: tuple[str, ...]  # any one is right; for an adversarial question, the trap
+    category: str
+
+
+@dataclass(frozen=True)
+class Item:
+    """A text to be read, and questions that its memory must never see."""
+
+    name: str
+    parts: tuple[str, ...]  # paragraphs, or a dialogue's sessions
+    questions: tuple[Question, ...]
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(self.parts)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(plain_text(path))
+    except json.JSONDecodeError as error:
+        raise LocasError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+    except RecursionError as error:
+        raise LocasError(f"{path} is nested too deeply to be a data file.") from error
+
+
+def field(record: Any, name: str, kind: type[T], where: str) -> T:
+    """`where` names the file and the record."""
+    if not isinstance(record, dict):
+        raise LocasError(f"{where}: expected an object, not {json.dumps(record)[:40]}.")
+    if name not in record:
+        raise LocasError(f"{where}: `{name}` is missing.")
+    value = record[name]
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise LocasError(f"{where}: `{name}` must be {_NAMES[kind]}, not {json.dumps(value)[:40]}.")
+    if isinstance(value, str) and any("\ud800" <= character <= "\udfff" for character in value):
+        raise LocasError(f"{where}: `{name}` holds half of a surrogate pair.")
+    return value

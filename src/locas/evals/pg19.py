@@ -1,0 +1,116 @@
+"""`locas eval pg19`: perplexity along whole books, each read from nothing by each method."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Any
+
+from locas.errors import LocasError
+from locas.evals.intervals import paired
+from locas.evals.lab import Lab
+from locas.evals.methods import SEGMENT, Method
+from locas.evals.names import LONG_ATTENTION, TEMP_LORA, TRUNCATION
+from locas.evals.readings import CachedReading, Record
+from locas.evals.token_gains import PASSAGE_TOKENS, curve, passage
+from locas.recipe import Recipe
+from locas.sources.files import TextFile
+
+
+@dataclass(frozen=True)
+class _Run:
+    method: Method
+    checkpoints: list[int]
+    records: list[Record]  # for each book
+
+    def losses(self, tokens: int, books: list[int]) -> list[float]:
+        return [loss for book in books for loss in self.records[book].losses[: tokens - 1]]
+
+
+def run(
+    lab: Lab,
+    files: Sequence[TextFile],
+    methods: Sequence[Method],
+    checkpoints: Sequence[int],
+    baseline_tokens: int | None,
+) -> dict[str, Any]:
+    """`methods` begins with truncation. The two slow baselines stop at `baseline_tokens`."""
+    books = [list(lab.backbone.tokens.stream(file)) for file in files]
+    longest = max(map(len, books))
+    if longest < 2:
+        raise LocasError(f"{files[0].name} is too short: it is one token.")
+    stops = sorted({min(stop, longest) for stop in (*checkpoints, baseline_tokens) if stop})
+    reaching = {stop: [n for n, ids in enumerate(books) if len(ids) >= stop] for stop in stops}
+
+    runs = []
+    for method in methods:
+        slow = baseline_tokens and method.name in (TEMP_LORA, LONG_ATTENTION)
+        own = [stop for stop in stops if stop <= ((slow and baseline_tokens) or longest)]
+        records = []
+        for number, (file, ids) in enumerate(zip(files, books, strict=True)):
+            reading = CachedReading(lab, method, file.name, ids)
+            found = [reading.record(stop) for stop in own if number in reaching[stop]]
+            records.append(found[-1] if found else Record())
+        runs.append(_Run(method, own, records))
+
+    config = {
+        "books": [
+            {"name": f.name, "tokens": len(ids)} for f, ids in zip(files, books, strict=True)
+        ],
+        "checkpoints": stops,
+    }
+    rows = [_row(lab, each, runs, reaching) for each in runs]
+    book = reaching[stops[-1]][0]
+    return lab.result("pg19", config, rows=rows, passage=_passage(lab, runs, book, books[book]))
+
+
+def _row(lab: Lab, run: _Run, runs: list[_Run], reaching: dict[int, list[int]]) -> dict[str, Any]:
+    off, block = runs[0], min(SEGMENT, lab.window // 2)
+    # Temp-LoRA for the presets, and the first of its own name for a member of a sweep.
+    rivals = {
+        "over_temp_lora": next((r for r in runs if r.method.name == TEMP_LORA), None),
+        "over_first_of_sweep": next(r for r in runs if r.method.name == run.method.name),
+    }
+    checkpoints = []
+    for stop in run.checkpoints:
+        books = reaching[stop]
+        losses = run.losses(stop, books)
+        point = {"tokens": stop, "books": len(books), "perplexity": math.exp(fmean(losses))}
+        for name, rival in {"gain": off, **rivals}.items():
+            if rival and rival is not run and run is not off and stop in rival.checkpoints:
+                point[name] = paired(rival.losses(stop, books), losses, lab.seed, block)
+        checkpoints.append(point)
+    stop = run.checkpoints[-1]
+    gains = [
+        [a - b for a, b in zip(off.losses(stop, [book]), run.losses(stop, [book]), strict=True)]
+        for book in reaching[stop]
+    ]
+    pace, unit = _pace(lab, run), _pace(lab, off)
+    return {
+        "method": run.method.title,
+        "name": run.method.name,
+        "settings": run.method.settings(),
+        "parameters": max(record.parameters for record in run.records),
+        "tokens_per_second": 1 / pace if pace else None,
+        "relative_time": pace / unit if pace and unit else None,
+        "checkpoints": checkpoints,
+        "curve": []
+        if run.method.name == TRUNCATION
+        else curve(list(map(fmean, zip(*gains, strict=True)))),
+    }
+
+
+def _pace(lab: Lab, run: _Run) -> float | None:
+    paces = [pace for record in run.records if (pace := record.pace_on(lab.hardware))]
+    return median(paces) if paces else None
+
+
+def _passage(lab: Lab, runs: list[_Run], book: int, ids: list[int]) -> dict[str, Any] | None:
+    """The last tokens that the first Locas method read of one book."""
+    run = next((r for r in runs if isinstance(r.method.learner, Recipe)), None)
+    if run is None:
+        return None
+    stop = run.checkpoints[-1]
+    start = max(1, stop - PASSAGE_TOKENS)
+    off, on = (each.losses(stop, [book])[start - 1 :] for each in (runs[0], run))
+    return passage(lab.backbone.tokens, run.method.title, ids[start:stop], start, off, on)

@@ -1,0 +1,91 @@
+import pytest
+import tiny
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import locas
+from locas.backbone.frozen import Backbone
+
+
+@pytest.fixture(autouse=True)
+def nothing_registered(monkeypatch):
+    monkeypatch.setattr("locas.backbone.architectures._registered", {})
+
+
+def assert_reads_as_stock_does_and_learns(hf_model):
+    ids = tiny.tokenizer().encode(tiny.SEQUEL)
+    expected = tiny.stock_losses(hf_model, ids)
+    model = locas.attach(hf_model, tiny.tokenizer())
+    assert model.score(tiny.SEQUEL).losses == pytest.approx(expected, abs=2e-4)
+    before = model.score(tiny.SEQUEL, window=64).perplexity
+    model.read(tiny.SEQUEL, window=64)
+    assert model.score(tiny.SEQUEL, window=64).perplexity < before
+    return model
+
+
+@pytest.mark.parametrize("variant", tiny.DENSE)
+@torch.no_grad()
+def test_an_ffn_is_its_slots(variant):
+    ffn, a = Backbone(tiny.model(variant), tiny.tokenizer()).ffns[1], torch.randn(5, 32)
+    slots = ffn.slots(a)
+    whole = ffn.module(a) if variant != "opt" else ffn.layer.fc2(ffn.layer.fc1(a).relu())
+    bias = 0 if ffn.writer.bias is None else ffn.writer.bias
+    assert slots.gates.shape == slots.keys.shape == slots.values.shape == (96, 32)
+    torch.testing.assert_close(slots.firing @ slots.values + bias, whole)
+
+
+def test_a_mixture_clones_from_the_experts_that_it_uses_most():
+    hf_model = tiny.model("qwen3-moe")
+    block, used = hf_model.model.layers[3].mlp, []
+    block.gate.register_forward_hook(lambda _m, _a, output: used.append(output[2].flatten()))
+    model = locas.attach(hf_model, tiny.tokenizer(), preset=locas.Recipe(width=8, learning_rate=0))
+    model.read(tiny.SEQUEL[:200])
+
+    gates = torch.nn.functional.normalize(block.experts.gate_up_proj[:, :40], dim=-1)
+    origins = (model.memory.gates[0] @ gates.flatten(0, 1).T).max(1)
+    torch.testing.assert_close(origins.values, torch.ones(8))
+    assert set((origins.indices // 40).tolist()) <= set(used[0].bincount().topk(2).indices.tolist())
+    assert isinstance(model.ask("Who?", max_tokens=3).text, str)
+
+
+def test_the_text_half_of_a_multimodal_gemma_3_reads():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=tiny.model("gemma3").config.to_dict(),
+        vision_config={**vision, "num_attention_heads": 2, "image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    assert_reads_as_stock_does_and_learns(AutoModelForCausalLM.from_config(config).eval())
+
+
+@pytest.mark.parametrize(("model_type", "rotates"), [("stablelm", True), ("cohere", False)])
+def test_an_unknown_model_of_the_usual_shape_works(model_type, rotates):
+    # Cohere's RoPE pairs up other dimensions, so its window is encoded again instead.
+    model = assert_reads_as_stock_does_and_learns(tiny.model(model_type))
+    assert (model._backbone.frequencies is not None) == rotates
+
+
+def test_an_unknown_model_that_fails_its_self_check_is_refused_and_left_unhooked():
+    hf_model = tiny.model("stablelm")
+    hf_model.lm_head.register_forward_hook(lambda _m, _a, logits: 3 * logits)
+    with pytest.raises(locas.LocasError, match="logits over a window differ"):
+        locas.attach(hf_model, tiny.tokenizer())
+    assert not hf_model.model.layers[0].mlp._forward_hooks
+
+
+def test_a_model_of_another_shape_works_once_it_is_registered():
+    with pytest.raises(locas.LocasError, match=r"phi model.*gate_proj.*register_architecture"):
+        locas.attach(tiny.model("phi"), tiny.tokenizer())
+    locas.register_architecture("phi", locas.Architecture(gate=None, up="fc1", down="fc2"))
+    assert assert_reads_as_stock_does_and_learns(tiny.model("phi")).memory.kind == "mlp"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [("t5", "not a causal language model"), ("qwen3_next", "linear_attention"), ("bert", "layers")],
+)
+def test_any_other_model_is_refused_before_its_weights_are_needed(model_type, reason):
+    AutoConfig.for_model(model_type).save_pretrained("folder")
+    with pytest.raises(locas.LocasError, match=f"not supported: .*{reason}"):
+        locas.load("folder")

@@ -1,0 +1,40 @@
+import pytest
+import tiny
+import torch
+
+from locas.backbone.branches import Branches
+from locas.backbone.frozen import Backbone
+from locas.recall.generation import generate_batch
+
+TRUNK = list(range(10, 40))
+PROMPTS = [[50, 51, 52], list(range(60, 90)), [7]]
+
+
+@pytest.fixture(params=list(tiny.VARIANTS))
+def shared(request):
+    backbone = Backbone(tiny.model(request.param), tiny.tokenizer())
+    trunk = backbone.window(None)
+    backbone.fill(trunk, TRUNK)
+    return backbone, trunk
+
+
+@torch.no_grad()
+def test_each_branch_is_as_if_it_were_alone(shared):
+    backbone, trunk = shared
+    ours = backbone.head.logits(Branches(backbone, trunk).last_states(dict(enumerate(PROMPTS))))
+    alone = [backbone.model(torch.tensor([TRUNK + prompt])).logits[0, -1] for prompt in PROMPTS]
+    torch.testing.assert_close(ours, torch.stack(alone), atol=1e-4, rtol=1e-4)
+    assert len(trunk) == len(TRUNK)
+
+
+def test_a_batch_generates_what_stock_generate_does_as_its_branches_end(shared):
+    backbone, trunk = shared
+    expected = []
+    for prompt in PROMPTS:
+        ids = torch.tensor([TRUNK + prompt])
+        made = backbone.model.generate(ids, max_new_tokens=8, do_sample=False, eos_token_id=None)
+        expected.append(made[0, ids.shape[1] :].tolist())
+    stop = expected[1][2]  # which ends the longest branch early
+    expected = [reply[: reply.index(stop)] if stop in reply else reply for reply in expected]
+
+    assert generate_batch(backbone, trunk, PROMPTS, 8, {stop}) == expected
