@@ -1,11 +1,10 @@
 import json
-import os
-import shutil
 
 import pytest
 import tiny
 from click.testing import CliRunner
 from playwright.sync_api import sync_playwright
+from programs import program
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from locas.cli import main
@@ -41,14 +40,6 @@ def pair(request):
 def story(tmp_path):
     (tmp_path / "story.txt").write_text(tiny.STORY, encoding="utf-8")
     return "story.txt"
-
-
-def program(*names):
-    """A program on PATH. CI installs them all, so there a missing one is a failure."""
-    found = next(filter(None, map(shutil.which, names)), None)
-    if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not on PATH")
-    return found
 
 
 @pytest.fixture

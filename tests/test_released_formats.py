@@ -38,6 +38,8 @@ def test_a_store_opens_and_its_unfinished_read_resumes(version, home, cli):
     model = locas.open("notes", model=BACKBONE, device="cpu", dtype="float32")
     assert_gives_the_recorded_logits(model, version)
 
+    assert str(model.ask("Who is Ysolde?", max_tokens=1).sources[0]) == "first.txt, line 1"
+
     text = "The lamp burns glimmer oil, and the lens turns once in nine seconds. " * 4
     assert model.read("The keeper is Ysolde Tarrow.").tokens == 0
     assert model.read(text, window=32).tokens == model.count_tokens(text) - 49

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from locas.errors import LocasError
+from locas.export import Export
 from locas.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -19,11 +20,15 @@ if TYPE_CHECKING:
     from locas.model.facade import Model
     from locas.model.opening import attach, load, open
     from locas.recall.answers import Answer
+    from locas.sources.excerpts import Excerpt
+    from locas.study.session import StudyProgress, StudyReport
 
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "Architecture",
+    "Excerpt",
+    "Export",
     "LayerView",
     "LocasError",
     "Memory",
@@ -31,6 +36,8 @@ __all__ = [
     "Progress",
     "Recipe",
     "Report",
+    "StudyProgress",
+    "StudyReport",
     "attach",
     "load",
     "nl_svd",
@@ -42,11 +49,14 @@ __all__ = [
 _HOMES = {
     "Answer": "recall.answers",
     "Architecture": "backbone.architectures",
+    "Excerpt": "sources.excerpts",
     "LayerView": "learn.initialisers",
     "Memory": "memory.slots",
     "Model": "model.facade",
     "Progress": "learn.reading",
     "Report": "learn.reading",
+    "StudyProgress": "study.session",
+    "StudyReport": "study.session",
     "attach": "model.opening",
     "load": "model.opening",
     "nl_svd": "memory.nl_svd",

@@ -25,7 +25,7 @@ class Recipe:
     write: Write = "backprop"
     """The other two append a slot for each token. When full, they drop the oldest, or compress."""
     initialiser: str | None = None
-    """Where slots come from. None is `most-active` for `glu`, and the closed form for `mlp`."""
+    """Where slots come from. None is `most-active`, unless the closed form writes them."""
     width: int = 176
     """The most slots in each layer."""
     depth: float = 1 / 3
@@ -39,15 +39,19 @@ class Recipe:
     """For `whitened`, about how far one step moves a token's loss, in nats."""
     through_attention: bool = False
     """Whether the gradient flows back through attention too, which is exact and slower."""
-    epsilon: float = 0.5
+    epsilon: float = 0.004
     """The length, over all layers, of a value that is written in closed form."""
-    own_activation: bool = True
-    """Whether an `mlp` memory under `backprop` has a two-layer backbone's activation, or ReLU."""
+    mlp: Literal["cloned", "paper"] = "cloned"
+    """An `mlp` memory under `backprop`: a clone with a two-layer backbone's own activation, or
+    ReLU slots that are written in closed form until the width is full."""
+    budget: int = 2048
+    """The most slots in each layer that study grows the memory to."""
     seed: int = 0
     """For initialisers that draw at random."""
 
     def __post_init__(self) -> None:
         require_at_least("The width", self.width, 1)
+        require_at_least("The budget", self.budget, 2)
         require_at_least("The chunk", self.chunk, 1)
         if not 0 < self.depth <= 1:
             raise LocasError(f"The depth must be above 0 and at most 1, not {self.depth}.")
@@ -58,6 +62,7 @@ class Recipe:
         for name, choices in (
             ("kind", KINDS if self.kind is not None else (None,)),
             ("write", WRITES),
+            ("mlp", ("cloned", "paper")),
             ("scale", ("measured", "paper")),
             ("optimiser", ("whitened", "adam")),
         ):
@@ -89,12 +94,12 @@ PRESETS = {
         optimiser="adam",
         learning_rate=4e-3,
         through_attention=True,
-        own_activation=False,
+        mlp="paper",
     ),
 }
 # A slot for each token needs more room than slots that are trained.
 _WRITE_DEFAULTS: dict[str, dict[str, Any]] = {
-    "closed-form": {"width": 1024},
+    "closed-form": {"width": 1024, "epsilon": 0.03},
     "nl-svd": {"width": 512},
 }
 

@@ -4,7 +4,7 @@ import torch
 
 from locas.backbone.branches import Branches
 from locas.backbone.frozen import Backbone
-from locas.recall.generation import generate_batch
+from locas.recall.batches import generate_batch
 
 TRUNK = list(range(10, 40))
 PROMPTS = [[50, 51, 52], list(range(60, 90)), [7]]

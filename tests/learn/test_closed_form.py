@@ -65,7 +65,7 @@ def test_the_closed_form_alone_keeps_its_newest_slots():
 
 
 def test_backpropagation_takes_over_once_the_closed_form_has_filled_the_width():
-    recipe = locas.Recipe(chunk=8, width=20)
+    recipe = locas.Recipe(mlp="paper", chunk=8, width=20)
     model, keys = locas.attach(tiny.model("gpt2"), tiny.tokenizer(), preset=recipe), []
     model.read(tiny.STORY, max_tokens=33, progress=lambda _: keys.append(model.memory.keys))
     assert [each.shape[1] for each in keys] == [8, 16, 20, 20]

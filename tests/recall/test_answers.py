@@ -14,7 +14,7 @@ def stock_reply(model, ids, tokens):
     return model.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
 
-@pytest.fixture(params=tiny.VARIANTS)
+@pytest.fixture(params=["llama", "qwen3", "gemma2", "gpt2"])
 def model(request):
     model = locas.attach(tiny.model(request.param), tiny.tokenizer(chat=True))
     model.read(tiny.SEQUEL)
@@ -26,7 +26,7 @@ def test_an_answer_is_what_stock_generate_gives_with_the_memory_on(model):
     messages = [{"role": "user", "content": QUESTION}]
     prompt = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
-    answer = model.ask(QUESTION, max_tokens=30)
+    answer = model.ask(QUESTION, max_tokens=30, closed_book=True)
 
     assert answer.text == stock_reply(model, prompt, 30).strip() != ""
     assert model.ask(messages, max_tokens=30).text == answer.text
@@ -39,7 +39,7 @@ def test_an_answer_is_what_stock_generate_gives_with_the_memory_on(model):
 def test_a_streamed_answer_is_generated_as_it_is_taken(model):
     whole = model.ask(QUESTION, max_tokens=30).text
     passes = []
-    model.hf_model.model.register_forward_hook(lambda *_: passes.append(1))
+    model.hf_model.base_model.register_forward_hook(lambda *_: passes.append(1))
 
     answer = model.ask(QUESTION, max_tokens=30, stream=True)
     first = next(iter(answer))

@@ -75,7 +75,7 @@ def test_readers_and_copies_see_whole_versions_while_a_writer_works(folder):
 
 def test_a_newer_store_is_refused(folder):
     with closing(sqlite3.connect(folder.catalogue.path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 99")
     with pytest.raises(LocasError, match="newer Locas"):
         folder.weights()
 

@@ -30,12 +30,15 @@ class Architecture:
     activation: str = "hidden_act"
     width: str = "intermediate_size"
 
+    gguf: str | None = None
+    """llama.cpp's name for it, where Locas can write that."""
+
 
 BUILT_IN = {
-    "llama": Architecture(),
-    "mistral": Architecture(),
-    "qwen2": Architecture(),
-    "qwen3": Architecture(),
+    "llama": Architecture(gguf="llama"),
+    "mistral": Architecture(gguf="llama"),
+    "qwen2": Architecture(gguf="qwen2"),
+    "qwen3": Architecture(gguf="qwen3"),
     "qwen3_moe": Architecture(router="gate"),
     "gemma2": Architecture(activation="hidden_activation"),
     "gemma3_text": Architecture(activation="hidden_activation"),

@@ -1,6 +1,6 @@
 """Attention over a `Window`, which transformers calls in place of its own during our passes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,11 +14,37 @@ from transformers import AttentionInterface
 from locas.backbone.window import Window
 
 NAME = "locas_window"
-TRUNK = -1  # the owner of the tokens that every branch sees
+TRUNK = -1  # owns the tokens that branches 0, 1, ... see. Those numbered below it stand alone
 
 Flow = Literal["all", "own", "none"]
 """Where gradients go back through attention: to all the chunk's tokens, to a token's own query,
 key and value alone, or nowhere."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Short branches side by side, so that none pays attention for the others' tokens."""
+
+    rows: Tensor  # each branch's queries, padded: (branches, most queries)
+    columns: Tensor  # and the keys that it sees: (branches, most keys)
+    unseen: Tensor  # the padding among those
+    places: Tensor  # where each of the chunk's tokens is, in the flattened rows
+
+    @classmethod
+    def of(cls, owners: Tensor, lengths: Mapping[int, int]) -> "Blocks | None":
+        """`lengths` has the tokens that each branch adds. None where it would save nothing."""
+        branches, counts = owners.new_tensor([*lengths.items()]).T[..., None]
+        sees = (owners == branches) | ((owners == TRUNK) & (branches >= TRUNK))
+        queries, keys = max(lengths.values()), int(sees.sum(1).max())
+        chunk, cells = sum(lengths.values()), len(lengths) * keys
+        if 2 * cells * queries > chunk * len(owners) or cells > 4 * len(owners):
+            return None
+        steps = torch.arange(queries, device=owners.device)
+        rows = counts.cumsum(0) - counts + steps.minimum(counts - 1)
+        columns = (~sees).byte().argsort(dim=1, stable=True)[:, :keys]
+        return cls(
+            rows, columns, ~sees.gather(1, columns), (steps < counts).flatten().nonzero()[:, 0]
+        )
 
 
 @dataclass
@@ -29,18 +55,28 @@ class Pass:
     positions: Tensor  # of the window's tokens and the chunk's
     owners: Tensor | None = None  # the branch that each belongs to
     flow: Flow = "all"
+    blocks: Blocks | None = None
     masks: dict[int | None, Tensor] = field(default_factory=dict)  # by sliding span
 
     def mask(self, query: Tensor, group: int, span: int | None) -> Tensor:
-        """Additive, (group x chunk, tokens)."""
+        """Additive: (group x chunk, tokens), or one of that form for each block."""
         if span not in self.masks:
-            chunk = query.shape[2]
-            distance = self.positions[-chunk:, None] - self.positions
+            latest = self.positions[-query.shape[2] :]
+            if blocks := self.blocks:
+                distance = (
+                    latest[blocks.rows][:, None, :, None]
+                    - self.positions[blocks.columns][:, None, None]
+                )
+            else:
+                distance = latest[:, None] - self.positions
             hidden = distance < 0 if span is None else (distance < 0) | (distance >= span)
-            if self.owners is not None:
-                hidden |= (self.owners[-chunk:, None] != self.owners) & (self.owners != TRUNK)
+            if blocks:
+                hidden |= blocks.unseen[:, None, None]
+            elif self.owners is not None:
+                owner = self.owners[-len(latest) :, None]
+                hidden |= (owner != self.owners) & ((self.owners != TRUNK) | (owner < TRUNK))
             mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-            self.masks[span] = mask.repeat(group, 1)
+            self.masks[span] = torch.cat([mask] * group, dim=-2)
         return self.masks[span]
 
 
@@ -85,6 +121,8 @@ def _attend(
     _, heads, chunk, size = query.shape
     group = heads // key.shape[1]
     mask = shared.mask(query, group, sliding_window)
+    if shared.blocks:
+        return _in_blocks(query * scaling, key, value, mask, softcap, shared.blocks), None
     # Heads that share a key head go in as one long run of queries, so keys aren't copied.
     query = query.reshape(1, -1, group * chunk, size)
     if own is None and softcap is None:
@@ -92,6 +130,28 @@ def _attend(
     else:
         output = _spelled_out(query * scaling, key, value, mask, softcap, own)
     return output.reshape(1, heads, chunk, -1).transpose(1, 2), None
+
+
+def _in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, softcap: float | None, blocks: Blocks
+) -> Tensor:
+    def gathered(x: Tensor, at: Tensor) -> Tensor:
+        """(branches, heads, tokens, head size), in float32, in which small products are faster."""
+        return (
+            x[0]
+            .transpose(0, 1)
+            .float()
+            .index_select(0, at.flatten())
+            .unflatten(0, at.shape)
+            .transpose(1, 2)
+        )
+
+    (branches, longest), heads = blocks.rows.shape, query.shape[1]
+    queries = gathered(query, blocks.rows).reshape(branches, key.shape[1], -1, query.shape[3])
+    keys, values = gathered(key, blocks.columns), gathered(value, blocks.columns)
+    output = _spelled_out(queries, keys, values, mask, softcap, None)
+    output = output.view(branches, heads, longest, -1).transpose(1, 2).flatten(0, 1)
+    return output.index_select(0, blocks.places)[None].to(query.dtype)
 
 
 def _spelled_out(

@@ -1,11 +1,12 @@
 """Many continuations of one window, packed into one sequence, so that the window is shared."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
-from locas.backbone.attention import TRUNK, Flow, Pass
+from locas.backbone.attention import TRUNK, Blocks, Pass
 from locas.backbone.frozen import Backbone
 from locas.backbone.window import Window
 
@@ -15,22 +16,27 @@ class Branches:
     room, so the trunk and any one branch must fit the backbone's positions."""
 
     def __init__(self, backbone: Backbone, trunk: Window) -> None:
-        self._backbone, self._window, self._start = backbone, trunk.fork(), len(trunk)
+        self._backbone, self._window = backbone, trunk.fork()
         self._positions = torch.arange(len(trunk), device=backbone.device)
         self._owners = torch.full_like(self._positions, TRUNK)
-        self._lengths: dict[int, int] = {}
+        self._lengths = {TRUNK: len(trunk)}
 
-    def run(self, pieces: Mapping[int, Sequence[int]], flow: Flow = "all") -> Tensor:
-        """Add tokens to the numbered branches, and return their final states, end to end."""
+    def run(self, pieces: Mapping[int, Sequence[int]]) -> Tensor:
+        """Add tokens to the numbered branches, and return their final states, end to end.
+
+        A first piece numbered `TRUNK` lengthens the trunk, so that it too has a gradient.
+        """
         rows = []
         for branch, piece in pieces.items():
-            start = self._lengths.get(branch, self._start)
+            start = self._lengths.get(branch, self._lengths[TRUNK] if branch > TRUNK else 0)
             self._lengths[branch] = start + len(piece)
             rows += [(token, position, branch) for position, token in enumerate(piece, start)]
         ids, positions, owners = torch.tensor(rows, device=self._backbone.device).T
         self._positions = torch.cat([self._positions, positions])
         self._owners = torch.cat([self._owners, owners])
-        return self._backbone.forward(ids, Pass(self._window, self._positions, self._owners, flow))
+        blocks = Blocks.of(self._owners, {n: len(piece) for n, piece in pieces.items() if piece})
+        shared = Pass(self._window, self._positions, self._owners, blocks=blocks)
+        return self._backbone.forward(ids, shared)
 
     def last_states(self, pieces: Mapping[int, Sequence[int]]) -> Tensor:
         """`run`, for only the last token of each piece: (branches, hidden)."""
@@ -44,3 +50,9 @@ class Branches:
             self._positions, self._owners = self._positions[wanted], self._owners[wanted]
             for tensors in (self._window.keys, self._window.values):
                 tensors.update({layer: tensor[:, :, wanted] for layer, tensor in tensors.items()})
+
+
+def common_start(prompts: Sequence[Sequence[int]]) -> int:
+    """How many tokens all the prompts begin with, leaving at least one of each."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))

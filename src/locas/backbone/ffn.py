@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -97,10 +98,15 @@ class Addition:
         return output if extra is None else output + extra.to(output.dtype).view(output.shape)
 
 
+def stored_as(projection: nn.Module) -> Literal["rows", "columns"]:
+    """How its matrix holds its outputs. GPT-2's are columns."""
+    return "columns" if isinstance(projection, Conv1D) else "rows"
+
+
 def rows(projection: nn.Module) -> Tensor:
-    """Its matrix as (outputs, inputs), which GPT-2 stores the other way round."""
+    """Its matrix as (outputs, inputs)."""
     weight = projection.get_parameter("weight").detach()
-    return weight.T if isinstance(projection, Conv1D) else weight
+    return weight if stored_as(projection) == "rows" else weight.T
 
 
 def find_ffns(name: str, model: PreTrainedModel) -> list[Ffn]:

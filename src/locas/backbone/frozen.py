@@ -44,6 +44,7 @@ class Backbone:
         self.positions = largest_window(self.config)
         self.frequencies = rope_frequencies(model, self.architecture)
         self.beside: Beside | None = None
+        self.unfrozen: set[Tensor] = set()  # a baseline's own weights inside the model
 
         attention.register()
         self._hooks = [
@@ -169,6 +170,7 @@ class Backbone:
         implementation = config._attn_implementation
         training = [module for module in self.model.modules() if module.training]
         trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
+        trainable = [weight for weight in trainable if weight not in self.unfrozen]
 
         def set_to(on: bool) -> None:
             for module in training:

@@ -61,6 +61,16 @@ class Head:
             found.append((theirs.exp() * (theirs - ours)).sum(1))
         return torch.cat(found)
 
+    def divergence_gradient(self, hidden: Tensor, reference: Tensor) -> Tensor:
+        """That of the divergences' sum, which is the difference of the two at the logits."""
+        found = []
+        for block, other in self._blocks(hidden, reference):
+            logits = self.logits(block)
+            found.append(
+                self._back(logits.softmax(1) - self.logits(other).softmax(1), self._slope(logits))
+            )
+        return torch.cat(found)
+
     def _slope(self, logits: Tensor) -> Tensor | None:
         return None if self.cap is None else 1 - (logits / self.cap).square_()
 

@@ -1,10 +1,11 @@
 """Loads a model and its tokenizer from a folder or the hub, and explains why it couldn't."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import constants, errors
@@ -25,6 +26,8 @@ from locas.backbone.devices import choose_device, choose_dtype
 from locas.backbone.ffn import find_ffns
 from locas.errors import LocasError
 
+T = TypeVar("T")
+
 
 def load_pretrained(
     name: str, device: str | torch.device | None, dtype: str | torch.dtype | None
@@ -34,18 +37,22 @@ def load_pretrained(
     dtype = choose_dtype(dtype, device)
     if Path(name).expanduser().is_dir():
         name = str(Path(name).expanduser().resolve())
+    model, tokenizer = fetched(name, partial(_load, name, dtype))
+    torch.nn.Module.to(model, device)
+    return model, tokenizer
+
+
+def fetched(name: str, load: Callable[[bool], T]) -> T:
+    """`load(True)` takes from the cache alone, and only if that fails does `load(False)` download."""
     with _quiet():
-        loaded = None
         with suppress(Exception):  # not cached, or only in part: the second try tells
-            loaded = _load(name, dtype, local=True)
+            return load(True)
         try:
-            model, tokenizer = loaded or _load(name, dtype, local=False)
+            return load(False)
         except LocasError:
             raise
         except Exception as error:  # the libraries underneath share no base class
             raise LocasError(_explain(name, error)) from error
-    torch.nn.Module.to(model, device)
-    return model, tokenizer
 
 
 def _load(

@@ -20,9 +20,19 @@ class Tokens:
         self.tokenizer = tokenizer
         marked = tokenizer.encode("a")
         self.opening: list[int] = marked[: marked.index(self.encode("a")[0])]  # BOS, or nothing
+        # Control tokens, but for the marks around a thought, by which it is left out later.
+        self._unshown = {
+            number
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if token.special and not token.content.endswith("think>")
+        }
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text, split_special_tokens=True)
+
+    def encode_marked(self, text: str) -> list[int]:
+        """For our own text, in which a control token is meant."""
+        return self._encode(text, split_special_tokens=False)
 
     def stream(self, pieces: Iterable[str]) -> Iterator[int]:
         """The tokens of the joined pieces, after the opening ones.
@@ -67,14 +77,17 @@ class Tokens:
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         """The prompt for the assistant's next turn. The template supplies any BOS."""
+        return self.encode_marked(self.chat_text(messages))
+
+    def chat_text(self, messages: list[dict[str, str]], generation: bool = True) -> str:
         safe = [{**message, "content": self._defuse(message["content"])} for message in messages]
         try:
             prompt = self.tokenizer.apply_chat_template(
-                safe, tokenize=False, add_generation_prompt=True, enable_thinking=False
+                safe, tokenize=False, add_generation_prompt=generation, enable_thinking=False
             )
         except TemplateError as error:
             raise LocasError(f"The model's chat template refused the messages: {error}") from error
-        return self._encode(cast(str, prompt), split_special_tokens=False)
+        return cast(str, prompt)
 
     def _defuse(self, text: str) -> str:
         """Break each spelled-out control token with a zero-width space."""
@@ -90,7 +103,5 @@ class Tokens:
         return ids
 
     def _decode(self, ids: list[int]) -> str:
-        text = self.tokenizer.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return cast(str, text)
+        shown = [token for token in ids if token not in self._unshown]
+        return cast(str, self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))

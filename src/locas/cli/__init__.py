@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from locas import __version__
-from locas.cli import ask, bench, evaluate, manage, read, report
+from locas.cli import ask, bench, evaluate, export, manage, read, report, study
 from locas.cli.output import printable
 from locas.errors import LocasError
 
-_RESUMING = ("read", "eval")
+_RESUMING = ("read", "study", "eval")
 
 
 class _Commands(click.Group):
@@ -45,6 +45,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         read.read,
+        study.study,
         read.score,
         ask.ask,
         manage.list_,
@@ -53,6 +54,7 @@ class _Commands(click.Group):
         manage.rm,
         manage.save,
         manage.load,
+        export.export,
         bench.bench,
         evaluate.evaluate,
         report.report,

@@ -1,12 +1,13 @@
 """`locas ask`."""
 
 import sys
+from dataclasses import asdict
 
 import click
 
 import locas
 from locas.cli import options
-from locas.cli.output import printable, result
+from locas.cli.output import note, printable, result
 from locas.errors import LocasError
 from locas.store.home import Home
 
@@ -22,7 +23,7 @@ from locas.store.home import Home
     help="The longest answer.",
 )
 @click.option("--temperature", type=float, default=0.0, help="Default: 0, the likeliest answer.")
-@click.option("--closed-book", is_flag=True, help="Insist on the weights alone.")
+@click.option("--closed-book", is_flag=True, help="Answer from the weights alone.")
 @options.model
 @options.device
 @options.dtype
@@ -38,9 +39,10 @@ def ask(
     dtype: str | None,
     as_json: bool,
 ) -> None:
-    """Ask a memory a question. The answer comes from its weights alone.
+    """Ask a memory a question.
 
-    A QUESTION of - is read from standard input.
+    The excerpts that bear on it go in the prompt, and are cited. A QUESTION of - is read from
+    standard input.
     """
     from locas.cli.progress import waiting
 
@@ -61,5 +63,9 @@ def ask(
     if not as_json:
         for piece in answer:
             click.echo(printable(piece), nl=False)
-    document = {"answer": answer.text, "sources": answer.sources, "closed_book": answer.closed_book}
-    result(as_json, document, "")
+    sources = [asdict(excerpt) for excerpt in answer.sources]
+    document = {"answer": answer.text, "sources": sources, "closed_book": answer.closed_book}
+    cited = "".join(f"\n[{number}] {each}" for number, each in enumerate(answer.sources, 1))
+    result(as_json, document, f"\n{cited}" if cited else "")
+    if answer.closed_book and not closed_book and not as_json:
+        note("No source bears on this, so the answer is from the weights alone.")

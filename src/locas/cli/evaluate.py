@@ -281,6 +281,44 @@ def mmlu(
             return run(lab, chosen, files[0], max_tokens, text, _methods(lab, **plan))
 
 
+@experiment
+@click.argument("data", type=_DATA)
+@click.option("--limit", type=click.IntRange(min=1), help="Take only the first N articles.")
+@click.option(
+    "--effort",
+    "efforts",
+    type=click.FloatRange(0, 16, min_open=True),
+    multiple=True,
+    default=[1.0],
+    help="That of the study. Repeat it to sweep. Default: 1.",
+)
+@options.teacher
+@options.teacher_model
+@click.option("--one-memory", is_flag=True, help="Put all the articles in one memory.")
+@click.option(
+    "--lora-lr",
+    "lora_rates",
+    type=click.FloatRange(0, 1, min_open=True),
+    multiple=True,
+    help="Also train a LoRA on the same drills, at this learning rate. Can be repeated.",
+)
+def recall(shared: Shared, data: Path, limit: int | None, **how: Any) -> Result:
+    """Questions about what was read, from the weights, from retrieval and from both.
+
+    DATA is a file in SQuAD's or LoCoMo's format.
+    """
+    from locas.evals.data import locomo, records, squad
+
+    require_extra("Scoring answers", "bench", "nltk", *(["peft"] if how["lora_rates"] else []))
+    document = records.read_json(data)
+    articles = isinstance(document, dict) and "conversation" not in document
+    items = (squad if articles else locomo).parse(document, data)[:limit]
+    with shared.lab() as lab:
+        from locas.evals.recall import Options, run
+
+        return run(lab, items, Options(**how))
+
+
 @contextmanager
 def _texts(arguments: Sequence[str], encoding: str | None) -> Iterator[list["TextFile"]]:
     from locas.sources.files import checked_inputs

@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -46,3 +48,23 @@ losses = click.option(
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write each token's loss to this new file, one to a line.",
 )
+effort = click.option(
+    "--effort",
+    type=click.FloatRange(0, 16, min_open=True),
+    help="How much to study. Time grows in step with it. Default: 1.",
+)
+teacher = click.option(
+    "--teacher",
+    metavar="MODEL|URL",
+    help="A stronger model, or an OpenAI-compatible endpoint, to write the drills.",
+)
+teacher_model = click.option("--teacher-model", help="Which of that endpoint's models.")
+examples = click.option(
+    "--examples",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A JSONL file of your own questions and answers, or chats.",
+)
+
+
+def studying(command: Callable[..., Any]) -> Callable[..., Any]:
+    return effort(teacher(teacher_model(examples(command))))

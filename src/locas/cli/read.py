@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import locas
-from locas.cli import options
+from locas.cli import options, study
 from locas.cli.output import note, note_inputs, result
 from locas.durable import write_whole
 from locas.errors import LocasError
@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     help="How a new memory learns. Default: backprop. The other two are for --kind mlp.",
 )
 @click.option("--date", help="The sources' date, such as 2025-03-14.")
+@click.option("--study", "studies", is_flag=True, help="Then rehearse it, as `locas study` does.")
+@options.studying
 @options.window
 @options.max_tokens
 @options.encoding
@@ -63,6 +65,8 @@ def read(
     device: str | None,
     dtype: str | None,
     as_json: bool,
+    studies: bool,
+    **how: Any,
 ) -> None:
     """Create or continue a memory from documents, text and source code.
 
@@ -73,6 +77,9 @@ def read(
 
     home = Home()
     home.exists(name)  # refuses a bad name before any slow work
+    if not studies and (given := next((key for key in how if how[key] is not None), None)):
+        raise LocasError(f"--{given.replace('_', '-')} is an option of --study. Add that.")
+    study.check_examples(how["examples"])
     with _inputs(files, encoding, losses) as sources, ExitStack() as locks:
 
         def hold() -> None:
@@ -98,17 +105,19 @@ def read(
                 dtype=dtype,
             )
         reports = _each(reader, sources, max_tokens, read_one)
+        totals = _totals(reports, losses)
+        studied, said = study.run(reader, **how) if studies else (None, [])
     memory = reader.memory
     skipped = [source for source, report in reports if not report.tokens]
-    totals = _totals(reports, losses)
     lines = [f"Skipped {source}: already read." for source in skipped]
     if totals["tokens"]:
         lines.append(f"Read {_sentence(totals)}")
+    lines += said
     lines.append(
         f"{name} has learned {memory.tokens:,} tokens in {memory.parameters:,} parameters."
     )
     document = {"name": name, "model": memory.model, "parameters": memory.parameters}
-    result(as_json, {**document, **totals, "skipped": skipped}, "\n".join(lines))
+    result(as_json, {**document, **totals, "skipped": skipped, "study": studied}, "\n".join(lines))
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""LoCoMo's token F1, and the best that one constant answer can score under it."""
+"""Token F1 as LoCoMo and SQuAD define it, and the best that one constant answer can score."""
 
 import re
 import string
@@ -9,7 +9,10 @@ from statistics import fmean
 
 from nltk.stem import PorterStemmer
 
+from locas.evals.data import squad
+from locas.evals.data.locomo import ADVERSARIAL
 from locas.evals.data.records import Question
+from locas.sources.words import contains, units
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _STEMMER = PorterStemmer()
@@ -39,9 +42,26 @@ def locomo_f1(answer: str, question: Question) -> float:
     return overlap(_stems(answer), _stems(gold))
 
 
+def recall_scores(answer: str, question: Question) -> tuple[float, float]:
+    """F1, which is SQuAD's for an article, and whether the answer contains a gold one."""
+    found = float(any(contains(answer, gold) for gold in question.answers))
+    if question.category != squad.CATEGORY:
+        return locomo_f1(answer, question), found
+    ours, *golds = (units(text.translate(_PUNCTUATION)) for text in (answer, *question.answers))
+    return max(overlap(ours, gold) for gold in golds), found
+
+
 def refuses(answer: str) -> bool:
     """What LoCoMo's own scorer counts as right for an adversarial question."""
     return any(words in answer.lower() for words in ("not mentioned", "no information available"))
+
+
+def constant_answers(questions: Sequence[Question]) -> list[str]:
+    """Each category's best constant answer, for each question."""
+    best = {ADVERSARIAL: "No information available"}
+    for category in {question.category for question in questions} - {ADVERSARIAL}:
+        best[category] = best_constant([q for q in questions if q.category == category])
+    return [best[question.category] for question in questions]
 
 
 def best_constant(questions: Sequence[Question]) -> str:

@@ -9,15 +9,15 @@ from typing import Any
 
 from locas.errors import LocasError
 from locas.evals import cache
-from locas.evals.answering import answer_all
 from locas.evals.data.locomo import ADVERSARIAL, CATEGORIES
 from locas.evals.data.records import Item, Question
-from locas.evals.f1 import best_constant, locomo_f1, refuses
+from locas.evals.f1 import constant_answers, locomo_f1, refuses
 from locas.evals.intervals import paired
 from locas.evals.lab import Lab
 from locas.evals.methods import Method
 from locas.evals.readings import CachedReading
-from locas.recall.answers import prompt_for
+from locas.recall.batches import answer_all
+from locas.recall.prompts import prompt_for
 
 ANSWER_TOKENS = 24
 INSTRUCTION = "Answer with a short phrase."
@@ -66,14 +66,6 @@ def run(
     }
     rows = [_row(lab, answers, found, questions) for answers in found]
     return lab.result("locomo", config, dialogues=dialogues, rows=rows)
-
-
-def constant_answers(questions: Sequence[Question]) -> list[str]:
-    """Each category's best constant answer, for each question."""
-    best = {ADVERSARIAL: "No information available"}
-    for category in {question.category for question in questions} - {ADVERSARIAL}:
-        best[category] = best_constant([q for q in questions if q.category == category])
-    return [best[question.category] for question in questions]
 
 
 def _prompt(lab: Lab, context: str, question: Question) -> list[int]:
@@ -152,8 +144,5 @@ def _row(
         **figures(None),
         "categories": {category: figures(category) for category in CATEGORIES},
         "refusals": fmean(traps) if traps else None,
-        "predictions": [
-            {"question": q.text, "gold": q.answers[0], "answer": text, "category": q.category}
-            for text, q in pairs
-        ],
+        "predictions": [question.predicted(text) for text, question in pairs],
     }

@@ -14,13 +14,13 @@ from locas.backbone.branches import Branches
 from locas.backbone.frozen import Backbone
 from locas.errors import LocasError
 from locas.evals import cache, drift
-from locas.evals.answering import batches, shared_trunk
 from locas.evals.data.mmlu import LETTERS, Subject
 from locas.evals.intervals import paired
 from locas.evals.lab import Lab
 from locas.evals.methods import Method
 from locas.evals.names import TEMP_LORA
 from locas.evals.readings import CachedReading
+from locas.recall.batches import batches, shared_trunk
 from locas.sources.files import TextFile
 
 DRIFT_TOKENS = 4096

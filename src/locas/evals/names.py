@@ -1,13 +1,11 @@
 """The methods' names, apart from their code, so that `--help` can list them without torch."""
 
-from locas.recipe import Kind, Write
-
 TRUNCATION, LONG_ATTENTION, TEMP_LORA = "truncation", "long-attention", "temp-lora"
-VARIANTS: dict[str, tuple[Kind | None, Write]] = {
-    "locas": (None, "backprop"),  # in the backbone's own form
-    "locas-glu": ("glu", "backprop"),
-    "locas-mlp": ("mlp", "backprop"),
-    "locas-closed-form": ("mlp", "closed-form"),
-    "locas-nl-svd": ("mlp", "nl-svd"),
+VARIANTS: dict[str, dict[str, str]] = {  # and what each changes in a preset
+    "locas": {},  # in the backbone's own form
+    "locas-glu": {"kind": "glu"},
+    "locas-mlp": {"kind": "mlp", "mlp": "paper"},
+    "locas-closed-form": {"write": "closed-form"},
+    "locas-nl-svd": {"write": "nl-svd"},
 }
 LEARNERS = (*VARIANTS, TEMP_LORA)

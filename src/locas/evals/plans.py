@@ -56,14 +56,13 @@ def _named(name: str, plan: Plan, lab: Lab) -> Iterator[Method]:
 
 
 def _locas(name: str, preset: str, plan: Plan, lab: Lab) -> Iterator[Method]:
-    kind, write = VARIANTS[name]
-    base = choose_recipe(preset, kind=kind, write=write, learning_rate=plan.learning_rate)
+    base = choose_recipe(preset, **VARIANTS[name], learning_rate=plan.learning_rate)
     base = replace(base, kind=base.kind_on(lab.backbone.gated), seed=lab.seed)
     variants = []
-    if write == "backprop":
+    if base.write == "backprop":
         for given in plan.initialisers:
             initialiser, code = _initialiser(given)
-            usual = base.kind == "glu" and initialiser == "most-active"
+            usual = (base.kind == "glu" or base.mlp == "cloned") and initialiser == "most-active"
             recipe = base if usual else replace(base, initialiser=initialiser)
             variants.append((recipe, initialiser, code))
     variants += [(replace(base, width=width), f"r={width}", "") for width in plan.widths]

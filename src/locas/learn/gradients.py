@@ -1,5 +1,6 @@
 """One pass over a chunk gives both its losses and the memory's gradients."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,19 +31,21 @@ class Gradients:
 
 
 class Tracer:
-    """A memory that keeps what a backward pass needs. The graph starts at its lowest layer, so
-    the layers below cost one forward pass."""
+    """A memory that keeps what a backward pass needs. The graph starts at the lowest of `layers`,
+    so the layers below cost one forward pass. The slots of `rest` take part, and are not traced."""
 
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, memory: Memory, layers: Sequence[int], rest: Memory) -> None:
+        self._memory, self._layers, self._rest = memory, layers, rest
         self._traces: list[Trace] = []
 
     def __call__(self, layer: int, a: Tensor) -> Tensor | None:
-        if layer not in self._memory.layers:
-            return None
+        other = self._rest(layer, a) if self._rest.width else None
+        if layer not in self._layers:
+            return other
         a = a if a.requires_grad else a.detach().requires_grad_()
         self._traces.append(self._memory.trace(layer, a))
-        return self._traces[-1].output
+        output = self._traces[-1].output
+        return output if other is None else output + other
 
     def gradients(self, hidden: Tensor, at_hidden: Tensor) -> Gradients:
         """From the pass's final states, and the loss's gradient with respect to them."""
@@ -63,7 +66,8 @@ def backpropagate(
     backbone: Backbone, memory: Memory, ids: Tensor, targets: Tensor, window: Window, flow: Flow
 ) -> tuple[Tensor, Gradients]:
     backbone.make_room(window, len(ids))  # which may be a pass of its own, and is not traced
-    tracer = Tracer(memory)
+    read = memory.width - memory.studied
+    tracer = Tracer(memory.part(0, read), memory.layers, memory.part(read, memory.width))
     with backbone.adding(tracer):
         hidden = backbone.run(ids, window, flow)
     losses, at_hidden = backbone.head.losses_and_gradient(hidden, targets)

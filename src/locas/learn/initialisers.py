@@ -81,9 +81,7 @@ def register_initialiser(name: str, initialiser: Initialiser) -> None:
 def new_memory(backbone: Backbone, recipe: Recipe, exact_width: bool = False) -> Memory:
     """An empty memory. A backbone with too few slots to clone gives all it has, or an error."""
     kind = recipe.kind_on(backbone.gated)
-    own = (kind == "glu") == backbone.gated and (
-        kind == "glu" or (recipe.write == "backprop" and recipe.own_activation)
-    )
+    own = (kind == "glu") == backbone.gated and (kind == "glu" or _is_clone(recipe))
     activation = backbone.activation if own else "silu" if kind == "glu" else "relu"
     memory = Memory.empty(backbone.name, backbone.fingerprint, activation, recipe, kind)
     if _initialiser(memory) in _CLONERS and exact_width and recipe.width > backbone.ffn_width:
@@ -94,15 +92,23 @@ def new_memory(backbone: Backbone, recipe: Recipe, exact_width: bool = False) ->
     return memory
 
 
+def top_layers(backbone: Backbone, depth: float) -> tuple[int, ...]:
+    return tuple(range(backbone.depth)[-max(1, round(depth * backbone.depth)) :])
+
+
 def starts_in_closed_form(memory: Memory) -> bool:
-    return memory.kind == "mlp" and memory.recipe.initialiser is None
+    return memory.kind == "mlp" and not memory.recipe.initialiser and not _is_clone(memory.recipe)
+
+
+def _is_clone(recipe: Recipe) -> bool:
+    return recipe.write == "backprop" and recipe.mlp == "cloned"
 
 
 @torch.no_grad()
 def initialise(memory: Memory, backbone: Backbone, ids: Tensor, window: Window) -> None:
     """Fill an empty memory from the activity of `ids`. Its values are zero, so it is silent."""
     recipe, choose = memory.recipe, _initialiser(memory)
-    layers = tuple(range(backbone.depth)[-max(1, round(recipe.depth * backbone.depth)) :])
+    layers = top_layers(backbone, recipe.depth)
     width = min(recipe.width, backbone.ffn_width) if choose in _CLONERS else recipe.width
     seen, generator = backbone.probe(ids, window), torch.Generator().manual_seed(recipe.seed)
 
@@ -140,7 +146,9 @@ def _measured_scale(memory: Memory, layer: int, a: Tensor, stream: Tensor) -> Te
 
 
 def _initialiser(memory: Memory) -> Initialiser:
-    name = memory.recipe.initialiser or ("most-active" if memory.kind == "glu" else "activations")
+    name = memory.recipe.initialiser or (
+        "activations" if starts_in_closed_form(memory) else "most-active"
+    )
     if name not in _initialisers:
         raise LocasError(
             f"{name!r} is not an initialiser. Choose one of {', '.join(_initialisers)}, "

@@ -41,7 +41,8 @@ class MemoryLearner:
                 closed_form.append(memory, slots)
             else:
                 require_finite(losses)
-                descend(weights, self.optimiser.step(gradients, memory.tokens))
+                step = self.optimiser.step(gradients, memory.tokens)
+                _descend(weights[:, :, : step.shape[2]], step)  # which leaves out study's slots
             memory.tokens += len(targets) + opening
         self.memory.become(memory)
         return losses
@@ -53,7 +54,7 @@ class MemoryLearner:
         self.optimiser.state = {name: t.to(self.backbone.device) for name, t in state.items()}
 
 
-def descend(weights: Tensor, step: Tensor) -> None:
+def _descend(weights: Tensor, step: Tensor) -> None:
     """Take a step in place, and clip each slot vector to length 1."""
     weights -= step
     lengths = weights.norm(dim=-1, keepdim=True)
@@ -64,7 +65,7 @@ def descend(weights: Tensor, step: Tensor) -> None:
 def _flow(memory: Memory) -> Flow:
     """The closed form needs each token's own gradient. Under `backprop` it ends at full width."""
     recipe = memory.recipe
-    growing = starts_in_closed_form(memory) and memory.width < recipe.width
+    growing = starts_in_closed_form(memory) and memory.width < recipe.width and not memory.studied
     if recipe.write != "backprop" or growing:
         return "own"
     return "all" if recipe.through_attention else "none"

@@ -72,7 +72,7 @@ class Whitened:
         damping = self.INPUT_DAMPING * a.shape[1] / a.shape[2]
         together = _solve(a @ a.mT, damping, errors).mT @ a
         step = torch.stack(together.chunk(len(gradients.at_reads), dim=1))
-        return step / _rms(step).clamp_min(_TINY)
+        return step / rms(step).clamp_min(_TINY)
 
     def _values(self, gradients: Gradients) -> Tensor:
         """Whitened on both sides, and sized to move a token's loss by about 1 in all."""
@@ -83,12 +83,12 @@ class Whitened:
         rows = _solve(self._output_covariance(g), self.OUTPUT_DAMPING, step.flatten(0, 1).T).T
         step = rows.reshape(step.shape)
         # A change x in the output moves the loss by g . x, or about |g| |x| / sqrt(hidden).
-        effect = _rms(f @ step) * _rms(g) * math.sqrt(layers / hidden)
+        effect = rms(f @ step) * rms(g) * math.sqrt(layers / hidden)
         return step / effect.clamp_min(_TINY)
 
     def _output_covariance(self, g: Tensor) -> Tensor:
         """One for all layers, which write to the same stream, from every fourth token."""
-        sample = (g / _rms(g).clamp_min(_TINY))[:, ::4].flatten(0, 1)
+        sample = (g / rms(g).clamp_min(_TINY))[:, ::4].flatten(0, 1)
         covariance = sample.T @ sample + self.OUTPUT_MEMORY * self.state.get("covariance", 0.0)
         self.state = {"covariance": covariance}
         return covariance
@@ -100,16 +100,28 @@ def optimiser_for(recipe: Recipe) -> Optimiser:
     )
 
 
-def _rms(x: Tensor) -> Tensor:
+def rms(x: Tensor) -> Tensor:
     """The root mean square of the lengths of each matrix's rows."""
-    return (x.square().sum((-2, -1), keepdim=True) / x.shape[-2]).sqrt()
+    lengths: Tensor = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True)
+    return lengths / math.sqrt(x.shape[-2])
+
+
+def damped_inverse(covariance: Tensor, damping: float) -> Tensor:
+    """(covariance / its mean eigenvalue + damping)^-1."""
+    return torch.cholesky_inverse(_factor(covariance, damping)).to(covariance.device)
 
 
 def _solve(covariance: Tensor, damping: float, x: Tensor) -> Tensor:
-    """(covariance / its mean eigenvalue + damping)^-1 x."""
-    if x.device.type == "mps":  # which lacks the factorisation in some versions of torch
-        return _solve(covariance.cpu(), damping, x.cpu()).to(x.device)
+    """That inverse times x."""
+    factor = _factor(covariance, damping)
+    return torch.cholesky_solve(x.to(factor.device), factor).to(x.device)
+
+
+def _factor(covariance: Tensor, damping: float) -> Tensor:
+    if covariance.device.type == "mps":  # which lacks the factorisation in some versions of torch
+        covariance = covariance.cpu()
     mean = covariance.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
     damped = covariance / mean.clamp_min(_TINY)
     damped.diagonal(dim1=-2, dim2=-1).add_(damping)
-    return torch.cholesky_solve(x, torch.linalg.cholesky_ex(damped).L)
+    factor: Tensor = torch.linalg.cholesky_ex(damped).L
+    return factor

@@ -26,6 +26,7 @@ class Header:
     recipe: Recipe
     layers: tuple[int, ...]
     tokens: int
+    studied: int
 
 
 def encode(header: Header, tensors: dict[str, Tensor]) -> bytes:
@@ -76,6 +77,7 @@ def decode(content: bytes, name: str) -> tuple[Header, dict[str, Tensor]]:
             recipe=Recipe(**config["recipe"]),
             layers=tuple(config["layers"]),
             tokens=config["tokens"],
+            studied=config.get("studied", 0),
         )
         _check(header, tensors, TENSORS[config["kind"]])
     except (KeyError, TypeError, ValueError, LocasError) as error:
@@ -109,13 +111,17 @@ def _metadata(content: bytes, name: str) -> dict[str, str]:
 def _check(header: Header, tensors: dict[str, Tensor], names: tuple[str, ...]) -> None:
     if set(tensors) != set(names):
         raise ValueError(f"its tensors are not {', '.join(names)}")
-    if not all(type(number) is int and number >= 0 for number in (*header.layers, header.tokens)):
+    if not all(
+        type(number) is int and number >= 0
+        for number in (*header.layers, header.tokens, header.studied)
+    ):
         raise ValueError("its layers and tokens are not whole numbers")
     shape = tensors["keys"].shape
     if (
         len(shape) != 3
         or any(tensors[name].shape != shape for name in names if name != "scales")
         or not tensors["scales"].shape == shape[:1] == (len(header.layers),)
+        or header.studied > shape[1]
         or sorted(set(header.layers)) != list(header.layers)
     ):
         raise ValueError("its tensors' shapes don't agree")

@@ -1,7 +1,7 @@
 """A small FFN for each of some layers: gated (Locas-GLU), or of two layers (Locas-MLP)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -16,13 +16,16 @@ from locas.errors import LocasError
 from locas.memory import file
 from locas.recipe import Kind, Recipe
 
+_TANH_GELU = partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "swish": functional.silu,
     "relu": functional.relu,
     "gelu": functional.gelu,
-    "gelu_new": partial(functional.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu_new": _TANH_GELU,
+    "gelu_fast": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
+    "relu2": lambda x: functional.relu(x).square(),
 }
 
 
@@ -49,6 +52,7 @@ class Memory:
     values: Tensor  # V
     scales: Tensor  # tau: (layers,)
     tokens: int = 0  # learned so far
+    studied: int = 0  # how many of the slots, at the end, are study's. Reading trains the others
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
@@ -91,6 +95,13 @@ class Memory:
         *gates, self.keys, self.values = weights
         self.gates = gates[0] if gates else None
 
+    def part(self, start: int, stop: int) -> "Memory":
+        """Those of the slots, which it shares with this one."""
+        gates = None if self.gates is None else self.gates[:, start:stop]
+        keys, values = self.keys[:, start:stop], self.values[:, start:stop]
+        studied = max(0, stop - max(start, self.width - self.studied))
+        return replace(self, gates=gates, keys=keys, values=values, studied=studied)
+
     def act(self, x: Tensor) -> Tensor:
         return ACTIVATIONS[self.activation](x)
 
@@ -101,7 +112,7 @@ class Memory:
 
     def trace(self, layer: int, a: Tensor) -> Trace:
         """tau * V^T (act(G a) * (K a)), or tau * V^T act(K a), for inputs (..., hidden)."""
-        i, a = self.layers.index(layer), a.float()
+        i, a = self.layers.index(layer), a.to(self.keys.dtype)
         keys = a @ self.keys[i].T  # (..., width)
         if self.gates is None:
             firing = self.scales[i] * self.act(keys)
@@ -125,7 +136,13 @@ class Memory:
 
     def to_bytes(self) -> bytes:
         header = file.Header(
-            self.model, self.fingerprint, self.activation, self.recipe, self.layers, self.tokens
+            self.model,
+            self.fingerprint,
+            self.activation,
+            self.recipe,
+            self.layers,
+            self.tokens,
+            self.studied,
         )
         return file.encode(header, self._tensors())
 

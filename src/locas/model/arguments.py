@@ -8,6 +8,7 @@ from locas.backbone.fingerprint import same_backbone
 from locas.backbone.frozen import Backbone
 from locas.backbone.tokens import Tokens
 from locas.errors import LocasError, require_text
+from locas.learn.initialisers import starts_in_closed_form
 from locas.memory.slots import Memory
 from locas.recipe import Recipe, choose_recipe
 
@@ -61,7 +62,11 @@ def check_same_recipe(
 ) -> None:
     """Refuse options that an existing memory was not started with."""
     recipe = memory.recipe
-    width = memory.width if memory.width and memory.kind == "glu" else recipe.width
+    width = (
+        memory.width - memory.studied
+        if memory.width and not starts_in_closed_form(memory)
+        else recipe.width
+    )
     for option, own in (("width", width), ("kind", memory.kind), ("write", recipe.write)):
         if given[option] not in (None, own):
             raise LocasError(

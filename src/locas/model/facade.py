@@ -1,21 +1,32 @@
 """`Model`: what a user holds. Each method checks its arguments and calls the layer below."""
 
 import datetime
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
+from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from locas.backbone.frozen import Backbone
 from locas.errors import LocasError, require_at_least, require_text
+from locas.export import Export
+from locas.export.formats import export
 from locas.learn.learner import MemoryLearner
 from locas.learn.reading import Learner, Progress, Reading, Report, Scorer
 from locas.memory.slots import Memory
 from locas.model.arguments import Text, check_fits, checked_pieces, iso_date
 from locas.model.stored import StoredMemory
-from locas.recall.answers import Answer, Question, answer
+from locas.model.unstored import Unstored
+from locas.recall.answers import Answer, answer
 from locas.recall.generation import check_sampling, generate
+from locas.recall.prompts import Question
+from locas.sources.examples import Examples, drills_of
+from locas.sources.files import TextFile
+from locas.sources.shelf import Shelf
+from locas.study.session import Plan, StudyProgress, StudyReport, study
+from locas.study.training import check_trainable
+from locas.study.writing import Writer
 
 
 class Model:
@@ -27,6 +38,7 @@ class Model:
         self._backbone = backbone
         self._memory = memory
         self._stored = stored
+        self._unstored = Unstored()  # the sources, while there is no store to keep them
         self._reading: Reading | None = None  # where `complete` goes on from
         backbone.beside = memory
 
@@ -59,25 +71,42 @@ class Model:
         fewer. `max_tokens` stops that far into the source. A stored memory keeps the text under
         `source` and `date`, checkpoints as it goes, and reads only what it has not yet read.
         """
-        self._check_attached()
-        if self._backbone.beside is None:
-            raise LocasError("The memory is disabled, so it can't learn. Use score() instead.")
+        self._check_learning()
         name = "text" if source is None else require_text("The source's name", source)
-        day = iso_date(date)
+        about = name, iso_date(date), text.places if isinstance(text, TextFile) else ()
         size = self._backbone.window(window).size
         pieces = self._checked(text, source or "The text", max_tokens)
         if self._stored is None:
             self._reading = self._start(MemoryLearner(self._backbone, self._memory), size)
-            return self._reading.run(self._backbone.tokens.stream(pieces), max_tokens, progress)
-        with self._stored.writing():
-            if self._stored.exists():  # another process, or an interrupted read, may differ
-                advice = "It was replaced since it was opened. Open it again."
-                self._use(self._stored.current(), self._stored.name, advice)
+            return self._unstored.read(pieces, about, self._reading, max_tokens, progress)
+        with self._writing(self._stored):
             reading = self._start(MemoryLearner(self._backbone, self._memory), size)
-            accepted = self._stored.accept(self._memory, pieces, name, day)
+            accepted = self._stored.accept(self._memory, pieces, about)
             report = self._stored.read(self._memory, accepted, reading, max_tokens, progress)
         self._reading = reading if reading.place else None
         return report
+
+    def study(
+        self,
+        effort: float = 1.0,
+        *,
+        examples: Examples | None = None,
+        teacher: str | None = None,
+        teacher_model: str | None = None,
+        seed: int = 0,
+        progress: Callable[[StudyProgress], None] | None = None,
+    ) -> StudyReport:
+        """Rehearse what was read, until questions can reach it. Time grows with `effort`.
+
+        `examples` adds your own questions and answers, or chats. `teacher` is a model or an
+        OpenAI-compatible URL to write the drills. What has been studied is skipped.
+        """
+        self._check_learning()
+        check_trainable(self._memory)
+        plan = Plan(effort, drills_of(examples) if examples is not None else [], seed)
+        writer = Writer(self._backbone, teacher, teacher_model, seed)
+        with self._studying(create=bool(plan.examples)) as (shelf, learned):
+            return study(self._backbone, self._memory, shelf, writer, plan, learned, progress)
 
     def score(
         self,
@@ -126,20 +155,40 @@ class Model:
     ) -> Answer:
         """Answer a question or chat messages. With `stream`, iterate over the answer to get it.
 
-        `closed_book=True` insists on the weights alone. No source text is put in the prompt
-        either way, and `Answer.closed_book` says so.
+        The excerpts of its sources that bear on the question go in the prompt, and are the
+        answer's `sources`. With `closed_book`, it answers from the weights alone.
         """
         self._check_attached()
-        reply = answer(self._backbone, question, max_tokens, temperature)
+        shelf = self._stored.shelf if self._stored else self._unstored.shelf
+        reply = answer(
+            self._backbone, question, max_tokens, temperature, None if closed_book else shelf
+        )
         if not stream:
             list(reply)
         return reply
 
+    def export(
+        self,
+        path: str | PathLike[str],
+        format: str = "hf",
+        *,
+        adapter: bool = False,
+        base: str | PathLike[str] | None = None,
+        overwrite: bool = False,
+    ) -> Export:
+        """Write the backbone with the memory folded in (`hf`, `gguf`), or the memory as a LoRA
+        (`peft`, or `gguf` with `adapter`). A LoRA's widened `base` is written if it isn't there."""
+        self._check_attached()
+        places = Path(path), None if base is None else Path(base)
+        return export(
+            self._backbone, self._memory, places[0], format, adapter, places[1], overwrite
+        )
+
     def load_memory(self, path: str | PathLike[str]) -> None:
-        """Use the memory in a file. A stored memory stays as it is, and is no longer written."""
+        """Use the memory in a file, which has no sources. A stored memory is no longer written."""
         self._check_attached()
         self._use(Memory.load(path), str(path), "Load that model, or start a new memory.")
-        self._stored = None
+        self._stored, self._unstored = None, Unstored()
 
     @contextmanager
     def disable_memory(self) -> Iterator[None]:
@@ -152,6 +201,25 @@ class Model:
         self._backbone.detach()
         self._reading = None
         return self.hf_model
+
+    @contextmanager
+    def _writing(self, stored: StoredMemory) -> Iterator[None]:
+        with stored.writing():
+            if stored.exists():  # another process, or an interrupted call, may have left it changed
+                advice = "It was replaced since it was opened. Open it again."
+                self._use(stored.current(), stored.name, advice)
+            yield
+
+    @contextmanager
+    def _studying(self, create: bool) -> Iterator[tuple[Shelf, Callable[[Sequence[int]], None]]]:
+        if (stored := self._stored) is None or not (create or stored.exists()):
+            yield self._unstored.shelf, self._unstored.learned
+            return
+        with self._writing(stored):
+            if not stored.exists():
+                stored.create(self._memory)
+            with stored.studying(self._memory) as learned:
+                yield stored.shelf or self._unstored.shelf, learned
 
     def _use(self, memory: Memory, name: str, advice: str) -> None:
         check_fits(memory, self._backbone, name, advice)
@@ -167,6 +235,11 @@ class Model:
         if max_tokens is not None:
             require_at_least("max_tokens", max_tokens, 2)
         return checked_pieces(text, self._backbone.tokens, name)
+
+    def _check_learning(self) -> None:
+        self._check_attached()
+        if self._backbone.beside is None:
+            raise LocasError("The memory is disabled, so it can't learn. Use score() instead.")
 
     def _check_attached(self) -> None:
         if not self._backbone.attached:

@@ -1,8 +1,8 @@
 """Reading into a named memory, with checkpoints that the same call resumes from."""
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import islice
 
@@ -14,6 +14,8 @@ from locas.errors import LocasError
 from locas.learn.reading import Progress, Reading, Report
 from locas.memory.file import serialise
 from locas.memory.slots import Memory
+from locas.sources.excerpts import Places
+from locas.sources.shelf import Shelf
 from locas.store.catalogue import Source, Summary
 from locas.store.home import Home
 
@@ -23,9 +25,9 @@ CHECKPOINT_SECONDS = 20.0
 class StoredMemory:
     """A name in the store. Its folder appears when the first source is accepted."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, home: Home | None = None) -> None:
         self.name = name
-        self._home = Home()
+        self._home = home or Home()
         self._found = False
 
     def exists(self) -> bool:
@@ -46,13 +48,41 @@ class StoredMemory:
     def create(self, memory: Memory) -> None:
         self._home.create(self.name, memory.to_bytes(), _summary(memory))
 
-    def accept(self, memory: Memory, pieces: Iterable[str], name: str, date: str | None) -> Source:
+    @property
+    def shelf(self) -> Shelf | None:
+        return self._home.folder(self.name).catalogue.shelf if self.exists() else None
+
+    def accept(
+        self, memory: Memory, pieces: Iterable[str], about: tuple[str, str | None, Places]
+    ) -> Source:
+        """Keep a source's text, under its name, date and places."""
         if self.exists():
-            return self._home.folder(self.name).catalogue.accept(pieces, name, date)
+            return self._home.folder(self.name).catalogue.accept(pieces, *about)
         with self._home.creating(self.name, memory.to_bytes(), _summary(memory)) as folder:
-            source = folder.catalogue.accept(pieces, name, date)
+            source = folder.catalogue.accept(pieces, *about)
         self._found = True
         return source
+
+    @contextmanager
+    def studying(self, memory: Memory) -> Iterator[Callable[[Sequence[int]], None]]:
+        """A function to give each step's drills to. The caller holds `writing`."""
+        folder, saved = self._home.folder(self.name), time.monotonic()
+        unsaved: list[int] = []
+
+        def commit() -> None:
+            nonlocal saved
+            if unsaved:
+                folder.commit(memory.to_bytes(), _summary(memory), drilled=unsaved)
+            unsaved.clear()
+            saved = time.monotonic()
+
+        def learned(drilled: Sequence[int]) -> None:
+            unsaved.extend(drilled)
+            if time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                commit()
+
+        yield learned
+        commit()
 
     def read(
         self,
@@ -103,7 +133,7 @@ class StoredMemory:
         if not self.exists():
             return
         catalogue = self._home.folder(self.name).catalogue
-        last = catalogue.current().source
+        last = catalogue.last_read()
         for source in catalogue.sources():
             if source.id == last:
                 ids = reading.backbone.tokens.stream(catalogue.text(source.id))

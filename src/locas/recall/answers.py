@@ -1,24 +1,25 @@
 """Turns a question into a prompt, and the model's tokens into an answer."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from locas.backbone.frozen import Backbone
 from locas.backbone.tokens import Tokens
-from locas.errors import LocasError, require_text
+from locas.errors import LocasError
 from locas.recall.generation import check_sampling, generate
+from locas.recall.prompts import Question, messages_of, prompt_for
+from locas.recall.thoughts import spoken
+from locas.sources.excerpts import Excerpt
+from locas.sources.shelf import Messages, Shelf
 
-Question = str | Sequence[Mapping[str, str]]
-"""A question, or chat messages with a `role` and a `content`."""
-
-_LABELS = {"system": "", "user": "Question: ", "assistant": "Answer: "}
+EXCERPTS = 3  # the most in one prompt
 
 
 class Answer:
     """Iterate over it for pieces of text as they are generated; `text` is all of them."""
 
-    def __init__(self, pieces: Iterator[str]) -> None:
-        self.sources: list[str] = []  # those quoted in the prompt: none, in a closed-book answer
-        self.closed_book = True
+    def __init__(self, pieces: Iterator[str], sources: Sequence[Excerpt] = ()) -> None:
+        self.sources = list(sources)  # those in the prompt, best first
+        self.closed_book = not sources
         self._pieces = pieces
         self._given: list[str] = []
 
@@ -39,11 +40,16 @@ class Answer:
         return f"Answer({''.join(self._given)!r})"
 
 
-def answer(backbone: Backbone, question: Question, max_tokens: int, temperature: float) -> Answer:
+def answer(
+    backbone: Backbone,
+    question: Question,
+    max_tokens: int,
+    temperature: float,
+    shelf: Shelf | None = None,
+) -> Answer:
     """Checks its arguments at once, and generates only as the answer is consumed."""
     check_sampling(max_tokens, temperature)
-    tokens = backbone.tokens
-    prompt = prompt_for(tokens, _messages(question))
+    prompt, excerpts = open_book_prompt(backbone, messages_of(question), shelf)
     if len(prompt) > backbone.positions:
         raise LocasError(
             f"The question is {len(prompt):,} tokens long, and {backbone.name} takes at most "
@@ -51,14 +57,20 @@ def answer(backbone: Backbone, question: Question, max_tokens: int, temperature:
         )
     window = backbone.window(backbone.positions)
     ids = generate(backbone, window, prompt, max_tokens, temperature)
-    return Answer(_reply(tokens, ids, prompt))
+    return Answer(_reply(backbone.tokens, ids, prompt), excerpts)
 
 
-def prompt_for(tokens: Tokens, messages: list[dict[str, str]]) -> list[int]:
-    if tokens.has_chat_template:
-        return tokens.encode_chat(messages)
-    lines = [_LABELS[message["role"]] + message["content"] for message in messages]
-    return tokens.opening + tokens.encode("\n".join([*lines, "Answer:"]))
+def open_book_prompt(
+    backbone: Backbone, messages: Messages, shelf: Shelf | None
+) -> tuple[list[int], list[Excerpt]]:
+    """With as many of the excerpts that bear on the last message as fit."""
+    last = messages[-1]
+    excerpts = shelf.search(last["content"], EXCERPTS) if shelf and last["role"] == "user" else []
+    while True:
+        prompt = prompt_for(backbone.tokens, messages, excerpts)
+        if not excerpts or len(prompt) <= backbone.positions * 7 // 8:
+            return prompt, excerpts
+        excerpts.pop()
 
 
 def reply_text(tokens: Tokens, ids: list[int], prompt: list[int]) -> str:
@@ -68,24 +80,8 @@ def reply_text(tokens: Tokens, ids: list[int], prompt: list[int]) -> str:
 
 def _reply(tokens: Tokens, ids: Iterable[int], prompt: list[int]) -> Iterator[str]:
     # A base model goes on to invent the next question, so its answer is one line.
-    pieces = tokens.decode_stream(ids, after=prompt)
+    pieces = spoken(tokens.decode_stream(ids, after=prompt))
     return _trimmed(pieces, one_line=not tokens.has_chat_template)
-
-
-def _messages(question: Question) -> list[dict[str, str]]:
-    messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
-    if not isinstance(messages, Sequence) or not all(
-        isinstance(message, Mapping) and message.get("role") in _LABELS for message in messages
-    ):
-        raise LocasError(
-            "A question is a string, or a list of messages that each have a `content` "
-            f"and a `role` of {', '.join(_LABELS)}."
-        )
-    for message in messages:
-        require_text("A message's content", message.get("content"))
-    if not any(message["content"].strip() for message in messages):
-        raise LocasError("The question is empty.")
-    return [dict(message) for message in messages]
 
 
 def _trimmed(pieces: Iterable[str], one_line: bool) -> Iterator[str]:

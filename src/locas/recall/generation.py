@@ -1,11 +1,11 @@
 """Generation over the same window as reading, so neither prompt nor reply has a length limit."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
-from locas.backbone.branches import Branches
 from locas.backbone.frozen import Backbone
 from locas.backbone.window import Window
 from locas.errors import LocasError, require_at_least
@@ -37,28 +37,12 @@ def generate(
     return tokens(prompt)
 
 
-def generate_batch(
-    backbone: Backbone,
-    trunk: Window,
-    prompts: Sequence[list[int]],
-    max_tokens: int,
-    stop: Collection[int],
-) -> list[list[int]]:
-    """The greedy continuation of each prompt after `trunk`, all sharing each forward pass."""
-    branches = Branches(backbone, trunk)
-    replies: list[list[int]] = [[] for _ in prompts]
-    pieces = dict(enumerate(prompts))
-    with torch.no_grad():
-        while pieces:
-            chosen = backbone.head.logits(branches.last_states(pieces)).argmax(1).tolist()
-            going = [
-                (n, token) for n, token in zip(pieces, chosen, strict=True) if token not in stop
-            ]
-            for number, token in going:
-                replies[number].append(token)
-            pieces = {n: [token] for n, token in going if len(replies[n]) < max_tokens}
-            branches.keep(pieces)
-    return replies
+def pick(logits: Tensor, temperature: float, generator: torch.Generator | None = None) -> list[int]:
+    """A token for each row of logits."""
+    if temperature == 0:
+        return logits.argmax(1).tolist()
+    chances = ((logits - logits.amax(1, keepdim=True)) / temperature).softmax(1)
+    return torch.multinomial(chances.cpu(), 1, generator=generator)[:, 0].tolist()
 
 
 @torch.no_grad()
@@ -68,7 +52,4 @@ def _next_token(backbone: Backbone, window: Window, prompt: list[int], temperatu
     ids = torch.tensor(prompt[-last:], device=backbone.device)
     if len(window) + len(ids) > window.size:
         backbone.make_room(window, max(len(ids), window.size // 16))  # not again for every token
-    logits = backbone.head.logits(backbone.run(ids, window)[-1])
-    if temperature == 0:
-        return int(logits.argmax())
-    return int(torch.multinomial(((logits - logits.max()) / temperature).softmax(-1), 1))
+    return pick(backbone.head.logits(backbone.run(ids, window)[-1:]), temperature)[0]

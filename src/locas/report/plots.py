@@ -85,6 +85,27 @@ def _mmlu(result: Result) -> Iterator[Drawing]:
         yield "drift", "Drift and the change in accuracy, with 95% intervals", figure
 
 
+def _recall(result: Result) -> Iterator[Drawing]:
+    rows = result["rows"]
+    figure, panels = _figure(2, 1.0 + 0.34 * len(rows), sharey=True)
+    for axes, key, label in zip(
+        panels, ("f1", "contains"), ("F1", "Contains the answer (%)"), strict=True
+    ):
+        _bars(axes, rows, [{"mean": row[key]} for row in rows], label)
+    yield "methods", "Each way to answer", figure
+    if len(studied := [row for row in rows if row["name"] == "studied"]) > 1:
+        figure, (axes,) = _figure()
+        points = [row for row in rows if row["name"] == "read"] + studied
+        for key, label, colour in zip(
+            ("contains", "f1"), ("Contains (%)", "F1"), _COLOURS, strict=False
+        ):
+            efforts, scores = [row["effort"] for row in points], [row[key] for row in points]
+            axes.plot(efforts, scores, "o-", color=colour, label=label)
+        axes.set(xlabel="Effort", ylabel="Closed book", ylim=(0, None))
+        figure.legend(loc="outside right upper")
+        yield "effort", "Recall against the effort of study", figure
+
+
 def _position(rows: Sequence[Row], caption: str) -> Drawing:
     figure, (axes,) = _figure()
     lines = [
@@ -152,5 +173,6 @@ _PLOTS: dict[str, Callable[[Result], Iterator[Drawing]]] = {
     "pg19": _pg19,
     "locomo": _locomo,
     "mmlu": _mmlu,
+    "recall": _recall,
     "memory": _memory,
 }

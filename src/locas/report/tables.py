@@ -10,6 +10,7 @@ TITLES = {
     "pg19": "Reading books",
     "locomo": "Questions about long dialogues",
     "mmlu": "What reading does to other knowledge",
+    "recall": "Questions about what was read",
     "memory": "A memory on a text",
 }
 _INTERVALS = "Brackets hold 95% paired bootstrap intervals."
@@ -138,6 +139,46 @@ def _mmlu(result: Result) -> Iterator[Table]:
     )
 
 
+def _recall(result: Result) -> Iterator[Table]:
+    rows, config = result["rows"], result["config"]
+    yield Table(
+        f"{config['questions']:,} questions on {config['words']:,} words",
+        [
+            "Method",
+            "F1",
+            "Contains",
+            "Prompt tokens",
+            "Seconds to learn",
+            "To answer",
+            "Drift: text",
+            "Chat",
+        ],
+        [
+            [
+                row["method"],
+                figure(row["f1"], ".1f"),
+                figure(row["contains"], ".1f", "%"),
+                figure(row["prompt_tokens"] or None, ".0f"),
+                figure(row["learning_seconds"] or None, ".0f"),
+                figure(row["seconds"] or None, ".0f"),
+                *(figure(row["drift"].get(kind), ".3f") for kind in ("text", "chat")),
+            ]
+            for row in rows
+        ],
+        "The control is a memory that studied another text. Drift is in nats a token.",
+    )
+    yield Table(
+        "Differences",
+        ["Method", "Over", "F1", "Contains"],
+        [
+            [row["method"], rival, interval(over["f1"], 1), interval(over["contains"], 1)]
+            for row in rows
+            for rival, over in row["over"].items()
+        ],
+        _INTERVALS,
+    )
+
+
 def _memory(result: Result) -> Iterator[Table]:
     config, (row,) = result["config"], result["rows"]
     perplexities = [figure(row[name], ".2f") for name in ("bare_perplexity", "perplexity")]
@@ -155,5 +196,6 @@ _TABLES: dict[str, Callable[[Result], Iterator[Table]]] = {
     "pg19": _pg19,
     "locomo": _locomo,
     "mmlu": _mmlu,
+    "recall": _recall,
     "memory": _memory,
 }

@@ -3,19 +3,23 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from locas.errors import LocasError
+from locas.sources.excerpts import Places
+from locas.store import shelf
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PASSAGE = 2**14  # characters in a row of `passages`
 
-_SCHEMA = f"""
+# As in version 1. A new catalogue gets the rest as an old one does, from `_upgrade`.
+_SCHEMA = """
 PRAGMA journal_mode = WAL;
 CREATE TABLE sources (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -39,7 +43,7 @@ CREATE TABLE versions (
     source INTEGER REFERENCES sources,
     summary TEXT NOT NULL
 );
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = 1;
 """
 _SOURCE = "SELECT id, name, date, added, tokens, loss, finished FROM sources"
 
@@ -81,10 +85,12 @@ class Catalogue:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.shelf = shelf.SqlShelf(self._connect)
 
     def create(self) -> None:
         with self._connect("create") as database:
             database.executescript(_SCHEMA)
+            _upgrade(database)
 
     def copy_to(self, path: Path) -> None:
         with self._connect() as database, closing(sqlite3.connect(path)) as copy:
@@ -97,6 +103,14 @@ class Catalogue:
             ).fetchone()
         number, created, source = fields
         return Version(number, created, source, Summary(**json.loads(summary)))
+
+    def last_read(self) -> int | None:
+        """The source that the memory learned from last."""
+        with self._connect() as database:
+            row = database.execute(
+                "SELECT source FROM versions WHERE source IS NOT NULL ORDER BY id DESC LIMIT 1"
+            ).fetchone()
+        return row[0] if row else None
 
     def sources(self) -> list[Source]:
         with self._connect() as database:
@@ -116,7 +130,9 @@ class Catalogue:
             yield row[0]
             position += len(row[0])
 
-    def accept(self, pieces: Iterable[str], name: str, date: str | None) -> Source:
+    def accept(
+        self, pieces: Iterable[str], name: str, date: str | None, places: Places = ()
+    ) -> Source:
         """Keep a source's text. Text that is already here, under any name, is that source."""
         with self._connect("write") as database:
             new = database.execute(
@@ -132,16 +148,15 @@ class Catalogue:
                 database.rollback()
             else:
                 database.execute("UPDATE sources SET digest = ? WHERE id = ?", (digest, new))
+                _index(database, new, places)
             return _source(database.execute(f"{_SOURCE} WHERE digest = ?", (digest,)).fetchone())
 
-    def add_version(self, number: int, summary: Summary, source: Source | None) -> None:
-        """Make a version current, and record how far `source` had been read by then."""
+    def add_version(
+        self, number: int, summary: Summary, source: Source | None, drilled: Sequence[int] = ()
+    ) -> None:
+        """Make a version current, with what it learned: `source` so far, or passes over drills."""
         with self._connect("write") as database:
-            if source is not None:
-                database.execute(
-                    "UPDATE sources SET tokens = ?, loss = ?, finished = ? WHERE id = ?",
-                    (source.tokens, source.loss, source.finished, source.id),
-                )
+            _record(database, source, drilled)
             database.execute(
                 "INSERT INTO versions VALUES (?, ?, ?, ?)",
                 (number, _now(), source.id if source else None, json.dumps(asdict(summary))),
@@ -176,10 +191,59 @@ class Catalogue:
                         f"{version}; this one reads up to {FORMAT_VERSION}). Upgrade Locas."
                     )
                 database.execute("PRAGMA synchronous = FULL")
+                if 0 < version < FORMAT_VERSION:
+                    _upgrade(database)
                 yield database
         except sqlite3.Error as error:
             advice = " Check that the disk has room. Nothing was lost." if _no_room(error) else ""
             raise LocasError(f"Can't use {self.path}: {error}.{advice}") from error
+
+
+class RamCatalogue(Catalogue):
+    """That of a memory which is not stored. It has no versions, and lasts as long as its model."""
+
+    def __init__(self) -> None:
+        super().__init__(Path())
+        self._database = sqlite3.connect(":memory:", check_same_thread=False)
+        weakref.finalize(self, self._database.close)
+        self.create()
+
+    def record(self, source: Source | None, drilled: Sequence[int] = ()) -> None:
+        with self._database:
+            _record(self._database, source, drilled)
+
+    @contextmanager
+    def _connect(self, mode: str = "read") -> Iterator[sqlite3.Connection]:
+        with self._database:
+            yield self._database
+
+
+def _upgrade(database: sqlite3.Connection) -> None:
+    """From version 1, in one transaction: index the text that is there."""
+    database.execute("BEGIN IMMEDIATE")
+    if database.execute("PRAGMA user_version").fetchone() == (1,):  # or another process just has
+        for statement in shelf.TABLES:
+            database.execute(statement)
+        for (source,) in database.execute("SELECT id FROM sources").fetchall():
+            _index(database, source, ())
+        database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+    database.commit()
+
+
+def _index(database: sqlite3.Connection, source: Any, places: Places) -> None:
+    rows = database.execute(
+        "SELECT text FROM passages WHERE source = ? ORDER BY position", (source,)
+    )
+    shelf.index(database, source, (text for (text,) in rows), places)
+
+
+def _record(database: sqlite3.Connection, source: Source | None, drilled: Sequence[int]) -> None:
+    if source is not None:
+        database.execute(
+            "UPDATE sources SET tokens = ?, loss = ?, finished = ? WHERE id = ?",
+            (source.tokens, source.loss, source.finished, source.id),
+        )
+    database.executemany("UPDATE drills SET passes = passes + 1 WHERE id = ?", zip(drilled))
 
 
 def _no_room(error: sqlite3.Error) -> bool:

@@ -1,5 +1,6 @@
 """One memory's folder. Files are written and synced before the catalogue points to them."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,15 +45,20 @@ class Folder:
         self.catalogue.add_version(1, summary, None)
 
     def commit(
-        self, weights: bytes, summary: Summary, source: Source, resume: bytes | None
+        self,
+        weights: bytes,
+        summary: Summary,
+        source: Source | None = None,
+        resume: bytes | None = None,
+        drilled: Sequence[int] = (),
     ) -> None:
-        """Move the weights, the place in `source` and the resume state on together."""
+        """Move the weights on together with the place in `source`, or with the drills' passes."""
         number = self.catalogue.current().id + 1
         try:
             write_whole(self._weights_path(number), weights)
             if resume is not None:
                 write_whole(self._resume_path(number), resume)
-            self.catalogue.add_version(number, summary, source)
+            self.catalogue.add_version(number, summary, source, drilled)
         finally:
             with suppress(LocasError):  # the next read sweeps again
                 self.sweep()

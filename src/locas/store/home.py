@@ -21,8 +21,8 @@ _NAME = re.compile(r"\w(?:[\w.-]{0,58}[\w-])?")  # 60 characters fit a file name
 class Home:
     """The store at `LOCAS_HOME`, or in the platform's data folder."""
 
-    def __init__(self) -> None:
-        chosen = os.environ.get("LOCAS_HOME") or platformdirs.user_data_dir("locas", False)
+    def __init__(self, path: Path | None = None) -> None:
+        chosen = path or os.environ.get("LOCAS_HOME") or platformdirs.user_data_dir("locas", False)
         self.path = Path(chosen).expanduser().absolute()
         self._memories = self.path / "memories"
 

@@ -1,6 +1,7 @@
 """LoCoMo (Maharana et al., 2024). Its observations and summaries are never read."""
 
 import re
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,24 @@ def _conversation(sample: Any, path: Path, number: int) -> Item:
     questions = [_question(record, f"{where}, question {n}") for n, record in asked]
     if not sessions or not questions:
         raise LocasError(f"{where}: it has no {'questions' if sessions else 'dialogue'}.")
-    return Item(str(sample.get("sample_id", number)), tuple(sessions), tuple(questions))
+    return Item(
+        str(sample.get("sample_id", number)),
+        tuple(sessions),
+        tuple(questions),
+        tuple(map(_date, sessions)),
+    )
+
+
+def _date(session: str) -> str | None:
+    """From a first line such as `Date: 2:32 pm on 29 January, 2023`."""
+    try:
+        return (
+            datetime.strptime(session.partition("\n")[0].rpartition(" on ")[2], "%d %B, %Y")
+            .date()
+            .isoformat()
+        )
+    except ValueError:
+        return None
 
 
 def _session(dialogue: dict[str, Any], name: str, where: str) -> str:

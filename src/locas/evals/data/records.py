@@ -18,6 +18,14 @@ class Question:
     answers: tuple[str, ...]  # any one is right; for an adversarial question, the trap
     category: str
 
+    def predicted(self, answer: str) -> dict[str, str]:
+        return {
+            "question": self.text,
+            "gold": self.answers[0],
+            "answer": answer,
+            "category": self.category,
+        }
+
 
 @dataclass(frozen=True)
 class Item:
@@ -26,6 +34,7 @@ class Item:
     name: str
     parts: tuple[str, ...]  # paragraphs, or a dialogue's sessions
     questions: tuple[Question, ...]
+    dates: tuple[str | None, ...] = ()  # of the sessions, in ISO form where they could be read
 
     @property
     def text(self) -> str:

@@ -1,0 +1,127 @@
+"""A plain transformers folder, and a PEFT adapter for one."""
+
+import copy
+import json
+import math
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
+
+from locas.backbone.ffn import stored_as
+from locas.backbone.frozen import Backbone
+from locas.export import Export, folding
+from locas.export.checking import difference_from_live
+from locas.export.folding import Weight
+from locas.export.places import base_for, building
+from locas.memory.slots import Memory
+
+_MARKER = "locas_base.json"
+_SMALLEST_SHARD = 2**27  # bytes. One shard at a time is all the RAM that writing adds
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def export_model(backbone: Backbone, memory: Memory, path: Path) -> Export:
+    with building(path) as folder:
+        _write(backbone, folder, folding.padded_width(backbone, memory.width), memory)
+        difference = difference_from_live(backbone, memory, folder, None)
+    return Export(path, _python(backbone, path, path), difference=difference)
+
+
+def export_adapter(backbone: Backbone, memory: Memory, path: Path, base: Path | None) -> Export:
+    base, width = base_for(backbone, memory.width, path, base, "", _describe)
+    if not base.exists():
+        with building(base) as folder:
+            _write(backbone, folder, width, None)
+            marker = {"model": backbone.name, "fingerprint": backbone.fingerprint, "width": width}
+            (folder / _MARKER).write_text(json.dumps(marker))
+    tensors = {
+        f"base_model.model.{name}.lora_{part}.weight": tensor
+        for name, a, b in folding.lora(backbone, width, memory)
+        for part, tensor in (("A", a), ("B", b))
+    }
+    rank = len(next(iter(tensors.values())))
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": str(base.resolve()),
+        "r": rank,
+        "lora_alpha": rank,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": _targets(backbone),
+        "layers_to_transform": list(memory.layers),
+        "fan_in_fan_out": stored_as(backbone.ffns[0].writer) == "columns",
+        "inference_mode": True,
+    }
+    with building(path) as folder:
+        folder.mkdir()
+        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+        difference = difference_from_live(backbone, memory, base, folder)
+    command = _python(backbone, path, base)
+    if allowed := next((each for each in _VLLM_RANKS if each >= rank), None):
+        serve = ["vllm", "serve", str(base), "--enable-lora", "--max-lora-rank", str(allowed)]
+        command += f"\n# or: {shlex.join([*serve, '--lora-modules', f'{path.name}={path}'])}"
+    return Export(path, command, base, difference)
+
+
+def _write(backbone: Backbone, folder: Path, width: int, memory: Memory | None) -> None:
+    model, config = backbone.model, copy.deepcopy(backbone.model.config)
+    setattr(config.get_text_config(), backbone.architecture.width, width)
+    config.architectures, config.dtype = [type(model).__name__], backbone.dtype
+    config.save_pretrained(folder)
+    backbone.tokens.tokenizer.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")
+
+    shards = list(_shards(folding.weights(backbone, width, memory), backbone.dtype.itemsize))
+    places, size = {}, 0
+    for number, shard in enumerate(shards, 1):
+        name = "model" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}"
+        # Under the names of the model's own checkpoints, which other engines expect.
+        tensors = revert_weight_conversion(model, {weight.name: weight.make() for weight in shard})
+        save_file(tensors, folder / f"{name}.safetensors", {"format": "pt"})
+        places |= dict.fromkeys(tensors, f"{name}.safetensors")
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        del tensors
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _shards(weights: list[Weight], itemsize: int) -> Iterator[list[Weight]]:
+    sizes = [math.prod(weight.shape) * itemsize for weight in weights]
+    limit, start = max(_SMALLEST_SHARD, sum(sizes) // 10), 0
+    for end in range(1, len(weights) + 1):
+        if end == len(weights) or sum(sizes[start : end + 1]) > limit:
+            yield weights[start:end]
+            start = end
+
+
+def _targets(backbone: Backbone) -> list[str]:
+    """The projections' own names, with the FFN's in front where attention has the same one."""
+    ffn = backbone.ffns[0]
+    paths = {module: path for path, module in ffn.layer.named_modules()}
+    endings = [path.rpartition(".")[2] for path in paths.values()]
+    ours = [paths[module] for module in (*ffn.readers, ffn.writer)]
+    return [p if endings.count(short := p.rpartition(".")[2]) > 1 else short for p in ours]
+
+
+def _describe(base: Path) -> tuple[str, int] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        marker = json.loads((base / _MARKER).read_bytes())
+        return str(marker["fingerprint"]), int(marker["width"])
+    return None
+
+
+def _python(backbone: Backbone, model: Path, tokenizer: Path) -> str:
+    prompt = [{"role": "user", "content": "Hello"}] if backbone.tokens.has_chat_template else "The"
+    code = (
+        "import sys, transformers; "
+        'p = transformers.pipeline("text-generation", sys.argv[1], tokenizer=sys.argv[2]); '
+        f'print(p({json.dumps(prompt)}, max_new_tokens=40)[0]["generated_text"])'
+    )
+    return shlex.join(["python", "-c", code, str(model), str(tokenizer)])

@@ -1,0 +1,83 @@
+"""Answers many prompts in batches, on one cache of the tokens that they all begin with."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+
+from locas.backbone.branches import Branches, common_start
+from locas.backbone.frozen import Backbone
+from locas.backbone.window import Window
+from locas.recall.answers import reply_text
+from locas.recall.generation import pick
+
+_BATCH_TOKENS = 1536  # of the prompts' own parts. Every branch pays attention for the others'
+
+
+def shared_trunk(
+    backbone: Backbone, prompts: Sequence[list[int]]
+) -> tuple[Window, list[list[int]]]:
+    """A window that holds the prompts' common start, and the rest of each, which is never empty."""
+    common = common_start(prompts)
+    trunk = backbone.window(backbone.positions)
+    backbone.fill(trunk, prompts[0][:common])
+    return trunk, [prompt[common:] for prompt in prompts]
+
+
+def batches(pieces: Sequence[list[int]], tokens: int = _BATCH_TOKENS) -> Iterator[list[list[int]]]:
+    batch: list[list[int]] = []
+    for piece in pieces:
+        if batch and sum(map(len, batch)) + len(piece) > tokens:
+            yield batch
+            batch = []
+        batch.append(piece)
+    yield batch
+
+
+def generate_batch(
+    backbone: Backbone,
+    trunk: Window,
+    prompts: Sequence[list[int]],
+    max_tokens: int,
+    stop: Collection[int],
+    temperature: float = 0.0,
+    generator: torch.Generator | None = None,
+) -> list[list[int]]:
+    """The continuation of each prompt after `trunk`, all sharing each forward pass."""
+    branches = Branches(backbone, trunk)
+    replies: list[list[int]] = [[] for _ in prompts]
+    pieces = dict(enumerate(prompts))
+    with torch.no_grad():
+        while pieces:
+            chosen = pick(
+                backbone.head.logits(branches.last_states(pieces)), temperature, generator
+            )
+            going = [
+                (n, token) for n, token in zip(pieces, chosen, strict=True) if token not in stop
+            ]
+            for number, token in going:
+                replies[number].append(token)
+            pieces = {n: [token] for n, token in going if len(replies[n]) < max_tokens}
+            branches.keep(pieces)
+    return replies
+
+
+def continue_all(
+    backbone: Backbone,
+    prompts: Sequence[list[int]],
+    max_tokens: int,
+    temperature: float = 0.0,
+    generator: torch.Generator | None = None,
+) -> list[list[int]]:
+    """What each prompt would be continued with alone."""
+    if not prompts:
+        return []
+    trunk, rests = shared_trunk(backbone, prompts)
+    sampling = (max_tokens, backbone.stop_tokens, temperature, generator)
+    made = (generate_batch(backbone, trunk, batch, *sampling) for batch in batches(rests))
+    return [reply for replies in made for reply in replies]
+
+
+def answer_all(backbone: Backbone, prompts: Sequence[list[int]], max_tokens: int) -> list[str]:
+    """The greedy answer to each prompt."""
+    replies = continue_all(backbone, prompts, max_tokens)
+    return [reply_text(backbone.tokens, *each) for each in zip(replies, prompts, strict=True)]

@@ -1,0 +1,77 @@
+"""Words and sentences, for searching a source and for checking what is written about it."""
+
+import re
+import unicodedata
+
+# Scripts with no spaces between words: Thai, kana, Chinese characters, and Hangul's syllables.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"
+_WORD = re.compile(rf"([{_UNSPACED}]+)|[^\W_{_UNSPACED}]+")
+_ONE_UNSPACED = re.compile(f"[{_UNSPACED}]")
+_ASKING = re.compile(
+    "什么时候|为什么|怎么样|什么|哪里|哪个|哪些|哪一|多少|如何|怎么|是否|[谁哪吗呢的了是]"
+)
+_SENTENCE_END = re.compile(
+    r"""(?<=[。！？])|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Dr|St|Ms|No|Mt|vs)\.)(?<!\bMrs\.)"""
+    r"""(?:\[\d+\]|:\d[\d,–]*)*\s+(?![a-z])|(?<=[.!?]["'”’)])\s+(?![a-z])"""
+)
+FUNCTION_WORDS = frozenset(
+    """a about after again against all also although am among an and another any are around as at
+    be because been before being between both but by can could did do does doing during each either
+    for from had has have having he her here hers him his how however i if in including into is it
+    its itself just many may me might more most much must my neither no nor not now of off on once
+    only onto or other our out over own s same she should since so some such t than that the their
+    them then there these they this those though through to too toward under unlike until up upon
+    us very was we were what when where whereas whether which while who whom whose why will with
+    within without would yet you your
+    am das dem den der des die ein eine einem einen einer im ist mit sind und von wann war wer wie
+    wo wurde wurden zu welche welcher welches""".split()  # noqa: SIM905
+)
+
+
+def words(text: str) -> list[str]:
+    """In lower case. A script with no spaces gives each pair of neighbouring characters."""
+    found: list[str] = []
+    for match in _WORD.finditer(unicodedata.normalize("NFKC", text).casefold()):
+        run = match[0]
+        found += [run[at : at + 2] for at in range(max(1, len(run) - 1))] if match[1] else [run]
+    return found
+
+
+def content_words(text: str) -> list[str]:
+    """The distinct words that say what a text is about."""
+    spaced = _ASKING.sub(" ", text)
+    return [word for word in dict.fromkeys(words(spaced)) if word not in FUNCTION_WORDS]
+
+
+def units(text: str) -> list[str]:
+    """What an answer is compared by: words but for articles, and single Chinese characters."""
+    spaced = _ONE_UNSPACED.sub(r" \g<0> ", text)
+    return [word for word in words(spaced) if word not in ("a", "an", "the")]
+
+
+def contains(text: str, answer: str) -> bool:
+    """Whether the answer's words are in the text, whole and in a row."""
+    wanted = units(answer)
+    return bool(wanted) and f" {' '.join(wanted)} " in f" {' '.join(units(text))} "
+
+
+def names(text: str) -> set[str]:
+    """Its content words that have a capital, other than by starting a sentence."""
+    return set(content_words(" ".join(re.findall(r"(?<=[^.!?:\s] )[A-ZÀ-ÞА-Я]\w*", text))))
+
+
+def sentences(text: str) -> list[str]:
+    """Each on one line. A line break ends one, unless the text is wrapped there."""
+    lines = re.split(r"\n\s*\n|\n(?=\s*(?:[-*#>|]|\d+[.)] |[^\W\d][\w ]{0,24}: ))", text)
+    pieces = (piece for line in lines for piece in _SENTENCE_END.split(" ".join(line.split())))
+    return [piece for piece in pieces if words(piece)]
+
+
+def size(text: str) -> int:
+    """Its length in English letters. A Chinese character says about as much as three."""
+    return len(text) + 2 * len(_ONE_UNSPACED.findall(text))
+
+
+def has_spaces(text: str) -> bool:
+    """Whether most of it is in a script that puts spaces between words."""
+    return size(text) < 2 * len(text)

@@ -1,0 +1,1 @@
+"""Rehearsal: writing drills from what was read, training on them, and testing what stuck."""

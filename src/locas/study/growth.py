@@ -1,0 +1,66 @@
+"""Gives a memory slots for study, which fire on few tokens, and so disturb few."""
+
+import copy
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from locas.backbone.frozen import Backbone
+from locas.learn.initialisers import initialise
+from locas.learn.optimisers import damped_inverse
+from locas.memory.slots import Memory
+from locas.sources.shelf import LETTERS_PER_SLOT, Drill, load
+from locas.study.guard import Guard
+
+BLOCK = 320  # slots that are added at a time
+# On general text, a new gate's input has this spread, and a mean so far under zero.
+SPREAD, SHUT = 2.0, 3.0
+
+
+def grow(
+    memory: Memory, backbone: Backbone, guard: Guard, ids: Tensor, drills: Sequence[Drill]
+) -> None:
+    """Add as many slots as the drills need, within the budget. `ids` are a sample of them."""
+    with torch.inference_mode(False), torch.autocast(ids.device.type, enabled=False):
+        grown = copy.copy(memory).to(ids.device)
+        if not grown.layers:
+            initialise(grown, backbone, ids, backbone.window(None))
+        wanted = BLOCK * math.ceil(load(drills) / (BLOCK * LETTERS_PER_SLOT))
+        room = max(grown.recipe.budget - grown.width, 0 if grown.studied else 1)
+        if (count := min(wanted - grown.studied, room)) > 0:
+            _add_slots(grown, backbone, guard, ids, count)
+    memory.become(grown)
+
+
+@torch.no_grad()
+def _add_slots(memory: Memory, backbone: Backbone, guard: Guard, ids: Tensor, count: int) -> None:
+    """Clone the backbone's slots that are most active on `ids`, with silent values.
+
+    An FFN has no bias to shut a gate with, but its inputs have a direction along which they are
+    nearly constant, and that serves.
+    """
+    seen = backbone.probe(ids, backbone.window(None))
+    added = memory.keys.new_zeros(
+        len(memory.stacked()), len(memory.layers), count, backbone.hidden_size
+    )
+    for place, layer in enumerate(memory.layers):
+        if layer not in guard.layers:
+            continue
+        own = backbone.ffns[layer].slots(seen[layer][0])
+        ranked = own.firing.float().abs().mean(0).argsort(descending=True)
+        chosen = ranked[(memory.studied + torch.arange(count, device=ids.device)) % len(ranked)]
+        a = guard.inputs[guard.layers.index(layer)].float()
+        constant = damped_inverse(a.T @ a, 0.01) @ a.mean(0)
+        constant /= (a @ constant).mean()
+        gates, keys = (
+            torch.nn.functional.normalize(t[chosen].float()) for t in (own.gates, own.keys)
+        )
+        reads = a @ gates.T
+        gates = (gates - reads.mean(0)[:, None] * constant) / reads.std(0).mean()
+        added[0, place] = SPREAD * gates - SHUT * constant
+        if memory.kind == "glu":
+            added[1, place] = keys / (a @ keys.T).square().mean().sqrt()
+    memory.unstack(torch.cat([memory.stacked(), added], dim=2))
+    memory.studied += count

@@ -1,0 +1,63 @@
+"""A small model that is good at one thing: writing the question that a given answer answers."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+from locas.backbone.loading import fetched
+
+HELPER = "google/flan-t5-base"
+_ASKS = (
+    "Generate a question that has the following answer: {answer}\nfor the following text: {text}",
+    'Write a question about the text whose answer is "{answer}".\nText: {text}',
+)
+_BATCH = 32
+_QUESTION_TOKENS = 24
+_UNKNOWN = 0.05  # the share of a text's tokens that it may be unable to spell
+
+
+class Helper:
+    """It is downloaded and loaded only when it is first needed."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+
+    def can_read(self, text: str) -> bool:
+        known = self._tokenizer.decode(self._tokenizer.encode(text), skip_special_tokens=True)
+        return sum(map(str.isalpha, known)) >= (1 - _UNKNOWN) * sum(map(str.isalpha, text))
+
+    def questions(self, wanted: Sequence[tuple[str, str, int]]) -> list[str]:
+        """One for each text, answer in it, and number of earlier tries at that answer."""
+        prompts = [_ASKS[tries % len(_ASKS)].format(text=t, answer=a) for t, a, tries in wanted]
+        # Sampled questions are often nonsense, so only an answer's later tries are sampled.
+        again = any(tries >= len(_ASKS) for *_, tries in wanted)
+        sampling = {"do_sample": True, "temperature": 0.7, "top_k": 10} if again else {}
+        return self._generate(prompts, max_new_tokens=_QUESTION_TOKENS, **sampling)
+
+    @torch.no_grad()
+    def _generate(self, prompts: list[str], **options: Any) -> list[str]:
+        made: list[str] = []
+        for start in range(0, len(prompts), _BATCH):
+            batch = self._tokenizer(
+                prompts[start : start + _BATCH], padding=True, truncation=True, return_tensors="pt"
+            )
+            ids = self._model.generate(**batch.to(self._device), **options)
+            made += self._tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return made
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return fetched(
+            HELPER, lambda local: AutoTokenizer.from_pretrained(HELPER, local_files_only=local)
+        )
+
+    @cached_property
+    def _model(self) -> Any:
+        def load(local: bool) -> Any:
+            options = {"dtype": self._dtype, "local_files_only": local, "use_safetensors": True}
+            return AutoModelForSeq2SeqLM.from_pretrained(HELPER, **options)
+
+        return fetched(HELPER, load).to(self._device)
