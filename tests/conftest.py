@@ -84,3 +84,9 @@ def notes(cli, story, tiny_folder):
     """A stored memory that has read the story."""
     cli("read", "notes", story, "-m", tiny_folder)
     return "notes"
+
+
+@pytest.fixture
+def by_rule(monkeypatch):
+    """Questions are written as for a language that the helper model can't read, which is quick."""
+    monkeypatch.setattr("locas.study.helper.Helper.can_read", lambda *_: False)

@@ -8,6 +8,7 @@ import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
@@ -33,16 +34,20 @@ class Server:
             return json.load(reply)
 
 
-@contextmanager
-def llama_server(*arguments):
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+@contextmanager
+def llama_server(*arguments):
+    port = free_port()
     command = [program("llama-server"), *map(str, arguments), "--port", str(port), "-c", "1024"]
     with (
-        open("llama.log", "w+") as log,
+        Path("llama.log").open("w+") as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,
-    ):  # noqa: PTH123
+    ):
         try:
             server = Server(port)
             while process.poll() is None:

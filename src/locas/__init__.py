@@ -19,9 +19,12 @@ if TYPE_CHECKING:
     from locas.memory.slots import Memory
     from locas.model.facade import Model
     from locas.model.opening import attach, load, open
+    from locas.model.reshaping import merge
     from locas.recall.answers import Answer
     from locas.sources.excerpts import Excerpt
-    from locas.study.session import StudyProgress, StudyReport
+    from locas.sources.files import documents
+    from locas.study.rehearsal import StudyProgress
+    from locas.study.session import StudyReport
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,7 +42,9 @@ __all__ = [
     "StudyProgress",
     "StudyReport",
     "attach",
+    "documents",
     "load",
+    "merge",
     "nl_svd",
     "open",
     "register_architecture",
@@ -55,10 +60,12 @@ _HOMES = {
     "Model": "model.facade",
     "Progress": "learn.reading",
     "Report": "learn.reading",
-    "StudyProgress": "study.session",
+    "StudyProgress": "study.rehearsal",
     "StudyReport": "study.session",
     "attach": "model.opening",
+    "documents": "sources.files",
     "load": "model.opening",
+    "merge": "model.reshaping",
     "nl_svd": "memory.nl_svd",
     "open": "model.opening",
     "register_architecture": "backbone.architectures",

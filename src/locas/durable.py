@@ -2,18 +2,27 @@
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
-from locas.errors import LocasError
+from locas.errors import StorageError
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Give `path` all of `content`, synced to disk, or leave it as it was."""
+    with whole_file(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Give `path` all that the block writes, synced to disk, or leave it as it was."""
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     try:
         try:
             with partial.open("xb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -21,7 +30,7 @@ def write_whole(path: Path, content: bytes) -> None:
             partial.unlink(missing_ok=True)
         sync_folder(path.parent)
     except OSError as error:
-        raise LocasError(f"Can't write {path}: {error.strerror}. Nothing was lost.") from error
+        raise StorageError(f"Can't write {path}: {error.strerror}. Nothing was lost.") from error
 
 
 def sync_folder(folder: Path) -> None:

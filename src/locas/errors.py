@@ -1,10 +1,18 @@
-"""The one error that Locas raises for anything a user can put right."""
+"""The error that Locas raises for anything a user can put right."""
 
 from importlib.util import find_spec
 
 
 class LocasError(Exception):
     """Its message says what is wrong and what to do."""
+
+
+class BusyError(LocasError):
+    """Another writer holds the memory, so the same call may work later."""
+
+
+class StorageError(LocasError):
+    """The disk or the catalogue failed."""
 
 
 def require_at_least(name: str, value: int, minimum: int) -> None:

@@ -16,7 +16,7 @@ import tiny
 import locas
 from locas.store.home import Home
 
-OFTEN = "import locas.model.stored as s; s.CHECKPOINT_SECONDS = 0; from locas.cli import main"
+OFTEN = "import locas.model.keeper as s; s.CHECKPOINT_SECONDS = 0; from locas.cli import main"
 
 
 @pytest.fixture
@@ -35,7 +35,8 @@ def assert_resumes(cli, command):
     ours, theirs = (cli.json("show", name)["sources"][0] for name in ("notes", "unbroken"))
     assert ours["perplexity"] == pytest.approx(theirs["perplexity"])
     assert ours["finished"] == theirs["finished"]
-    assert sorted(p.suffix for p in Home().folder("notes").path.iterdir()) == [".locas", ".sqlite"]
+    kept = {f"weights-{each['version']}.locas" for each in cli.json("history", "notes")["versions"]}
+    assert {p.name for p in Home().folder("notes").path.iterdir()} == {*kept, "catalogue.sqlite"}
     return learned
 
 
@@ -67,7 +68,7 @@ def test_the_disk_as_a_kill_would_leave_it_at_each_write_resumes(cli, command, h
         return copying
 
     with monkeypatch.context() as patch:
-        patch.setattr("locas.model.stored.CHECKPOINT_SECONDS", 0)
+        patch.setattr("locas.model.keeper.CHECKPOINT_SECONDS", 0)
         for name in ("fsync", "unlink"):
             patch.setattr(os, name, copy_then(getattr(os, name)))
         cli(*command)
@@ -91,7 +92,7 @@ def test_a_full_disk_gets_one_message_and_resumes(cli, command, monkeypatch, fai
         fsync(descriptor)
 
     with monkeypatch.context() as patch:
-        patch.setattr("locas.model.stored.CHECKPOINT_SECONDS", 0)
+        patch.setattr("locas.model.keeper.CHECKPOINT_SECONDS", 0)
         patch.setattr(os, "fsync", full)
         assert "No space left on device" in cli.error(*command)
 

@@ -7,6 +7,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 
 import locas
 from locas.learn.gradients import backpropagate
+from locas.learn.reading import Chunk
 from locas.recipe import PRESETS
 
 
@@ -27,7 +28,10 @@ def fast_path(model, before, ids):
     with torch.no_grad():
         backbone.run(before, window)
     flow = "all" if model.memory.recipe.through_attention else "none"
-    return backpropagate(backbone, model.memory, ids[:-1], ids[1:], window, flow)[1].of_weights()
+    ((_, gradients),) = backpropagate(
+        backbone, [(model.memory, Chunk(ids[:-1], ids[1:], window), flow)]
+    )
+    return gradients.of_weights()
 
 
 def after_some_reading(hf_model, tokenizer, recipe, chunk):

@@ -8,7 +8,7 @@ from locas.store.home import Home
 
 @pytest.fixture
 def model(tiny_folder, monkeypatch):
-    monkeypatch.setattr("locas.model.stored.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("locas.model.keeper.CHECKPOINT_SECONDS", 0)
     return locas.open("notes", create=True, model=tiny_folder)
 
 

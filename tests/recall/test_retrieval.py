@@ -5,6 +5,7 @@ import tiny
 from reportlab.pdfgen.canvas import Canvas
 
 import locas
+from locas.sources.relevance import quotes
 
 CHINESE = (
     "灯塔看守人叫林雾舟。\n\n"
@@ -21,7 +22,11 @@ def test_an_answer_cites_the_file_and_the_lines_that_were_in_its_prompt(cli, not
     assert best["text"] == tiny.STORY.split("\n")[8]
     assert "[1] story.txt, line 9" in cli("ask", notes, question, "--max-tokens", "8").stdout
 
-    quoted = "".join(f"{source['text']}\n\n" for source in reversed(found["sources"]))
+    excerpts = [locas.Excerpt(**source) for source in found["sources"]]
+    *passages, _, nearest = quoted = quotes(question, excerpts)
+    assert passages == [excerpt.text for excerpt in reversed(excerpts)]
+    assert "her master is Corvin Ashgrove" in nearest
+    quoted = "".join(f"{quote}\n\n" for quote in quoted)
     by_hand = cli.json("ask", notes, quoted + question, "--max-tokens", "8", "--closed-book")
     assert (by_hand["answer"], by_hand["sources"]) == (found["answer"], [])
 

@@ -2,11 +2,13 @@ import sqlite3
 import threading
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from locas import LocasError
-from locas.store.catalogue import Summary
+from locas.store.catalogue import Label, record
+from locas.store.history import Summary
 from locas.store.home import Home
 
 SUMMARY = Summary("a model", "default", width=1, layers=1, parameters=3, tokens=0)
@@ -35,9 +37,9 @@ def test_ordinary_names_work(name):
 
 def test_text_comes_back_as_it_went_in_however_it_was_cut(folder):
     text = "'; DROP TABLE sources; -- 灯塔\n" * 3000
-    source = folder.catalogue.accept([text[:7], text[7:]], "a", None)
+    source = folder.catalogue.accept([text[:7], text[7:]], Label("a"))
     assert "".join(folder.catalogue.text(source.id)) == text
-    assert folder.catalogue.accept([text], "b", None) == source
+    assert folder.catalogue.accept([text], Label("b")) == source
     assert folder.catalogue.sources() == [source]
 
 
@@ -47,17 +49,18 @@ def test_a_source_that_fails_midway_is_not_kept(folder):
         raise LocasError("gone")
 
     with pytest.raises(LocasError, match="gone"):
-        folder.catalogue.accept(pieces(), "a", None)
+        folder.catalogue.accept(pieces(), Label("a"))
     assert folder.catalogue.sources() == []
 
 
 def test_readers_and_copies_see_whole_versions_while_a_writer_works(folder):
-    source = folder.catalogue.accept(["text"], "a", None)
+    source = folder.catalogue.accept(["text"], Label("a"))
 
     def write():
         with Home().writing("notes"):
             for n in range(1, 40):
-                folder.commit(b"%d" % n, replace(SUMMARY, tokens=n), replace(source, tokens=n), b"")
+                change = partial(record, source=replace(source, tokens=n), drilled=())
+                folder.commit(b"%d" % n, replace(SUMMARY, tokens=n), "read", change, resume=b"")
 
     writer = threading.Thread(target=write)
     writer.start()
@@ -74,7 +77,7 @@ def test_readers_and_copies_see_whole_versions_while_a_writer_works(folder):
 
 
 def test_a_newer_store_is_refused(folder):
-    with closing(sqlite3.connect(folder.catalogue.path)) as database:
+    with closing(sqlite3.connect(folder.database.path)) as database:
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(LocasError, match="newer Locas"):
         folder.weights()

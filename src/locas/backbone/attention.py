@@ -1,6 +1,6 @@
 """Attention over a `Window`, which transformers calls in place of its own during our passes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -81,12 +81,13 @@ class Pass:
 
 
 # Not an argument of the forward pass, since some models don't hand theirs down to attention.
-_current: ContextVar[Pass] = ContextVar("locas_pass")
+_current: ContextVar[Sequence[tuple[Pass, int]]] = ContextVar("locas_pass")
 
 
 @contextmanager
-def during(shared: Pass) -> Iterator[None]:
-    token = _current.set(shared)
+def during(passes: Sequence[tuple[Pass, int]]) -> Iterator[None]:
+    """Each with its chunk's length. Their chunks go through the model end to end."""
+    token = _current.set(passes)
     try:
         yield
     finally:
@@ -111,7 +112,25 @@ def _attend(
     **unused: Any,
 ) -> tuple[Tensor, None]:
     layer: Any = module.layer_idx
-    shared = _current.get()
+    passes, lengths = zip(*_current.get(), strict=True)
+    queries, keys, values = (x.split(lengths, dim=2) for x in (query, key, value))
+    outputs = [
+        _in_window(layer, *chunk, scaling, sliding_window, softcap)
+        for chunk in zip(passes, queries, keys, values, strict=True)
+    ]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
+
+
+def _in_window(
+    layer: int,
+    shared: Pass,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scaling: float,
+    span: int | None,
+    softcap: float | None,
+) -> Tensor:
     own = (key, value) if shared.flow == "own" and key.requires_grad else None
     if shared.flow != "all":
         key, value = key.detach(), value.detach()
@@ -120,16 +139,17 @@ def _attend(
     key, value = shared.window.extend(layer, key, value)
     _, heads, chunk, size = query.shape
     group = heads // key.shape[1]
-    mask = shared.mask(query, group, sliding_window)
+    mask = shared.mask(query, group, span)
     if shared.blocks:
-        return _in_blocks(query * scaling, key, value, mask, softcap, shared.blocks), None
+        return _in_blocks(query * scaling, key, value, mask, softcap, shared.blocks)
     # Heads that share a key head go in as one long run of queries, so keys aren't copied.
     query = query.reshape(1, -1, group * chunk, size)
     if own is None and softcap is None:
         output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scaling)
     else:
         output = _spelled_out(query * scaling, key, value, mask, softcap, own)
-    return output.reshape(1, heads, chunk, -1).transpose(1, 2), None
+    attended: Tensor = output.reshape(1, heads, chunk, -1).transpose(1, 2)
+    return attended
 
 
 def _in_blocks(

@@ -36,7 +36,7 @@ class Branches:
         self._owners = torch.cat([self._owners, owners])
         blocks = Blocks.of(self._owners, {n: len(piece) for n, piece in pieces.items() if piece})
         shared = Pass(self._window, self._positions, self._owners, blocks=blocks)
-        return self._backbone.forward(ids, shared)
+        return self._backbone.forward(ids, [(shared, len(ids))])
 
     def last_states(self, pieces: Mapping[int, Sequence[int]]) -> Tensor:
         """`run`, for only the last token of each piece: (branches, hidden)."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,15 @@ _PREFILL = 512  # tokens in one pass, where none is scored
 
 Beside = Callable[[int, Tensor], Tensor | None]
 """Given a layer's number and its FFN's inputs (tokens, hidden), what to add to its outputs."""
+
+
+class Stream(NamedTuple):
+    """The next tokens of one text, and what sits beside the FFNs for them alone."""
+
+    ids: Tensor
+    window: Window
+    beside: Beside | None
+    flow: Flow = "all"
 
 
 class Backbone:
@@ -92,10 +102,19 @@ class Backbone:
 
     def run(self, ids: Tensor, window: Window, flow: Flow = "all") -> Tensor:
         """The final states (tokens, hidden) of `ids`, which follow and join the window."""
-        self.make_room(window, len(ids))
-        window.note(ids)
-        positions = torch.arange(len(window) + len(ids), device=ids.device)
-        return self.forward(ids, Pass(window, positions, flow=flow))
+        return self.run_together([Stream(ids, window, self.beside, flow)])
+
+    def run_together(self, streams: Sequence[Stream]) -> Tensor:
+        """`run` for each, in one pass, so that they share the backbone's matrix products."""
+        passes = []
+        for ids, window, beside, flow in streams:
+            with self.adding(beside):
+                self.make_room(window, len(ids))
+            window.note(ids)
+            positions = torch.arange(len(window) + len(ids), device=ids.device)
+            passes.append((Pass(window, positions, flow=flow), len(ids)))
+        with self.adding(streams[0].beside if len(streams) == 1 else partial(_routed, streams)):
+            return self.forward(torch.cat([stream.ids for stream in streams]), passes)
 
     @torch.no_grad()
     def make_room(self, window: Window, tokens: int) -> None:
@@ -109,12 +128,11 @@ class Backbone:
         for start in range(0, len(ids), step):
             self.run(torch.tensor(ids[start : start + step], device=self.device), window)
 
-    def forward(self, ids: Tensor, shared: Pass) -> Tensor:
-        with self._frozen(), attention.during(shared):
+    def forward(self, ids: Tensor, passes: Sequence[tuple[Pass, int]]) -> Tensor:
+        positions = torch.cat([each.positions[-length:] for each, length in passes])
+        with self._frozen(), attention.during(passes):
             output = self.model.base_model(
-                input_ids=ids[None],
-                position_ids=shared.positions[None, -len(ids) :],
-                use_cache=False,
+                input_ids=ids[None], position_ids=positions[None], use_cache=False
             )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
@@ -185,6 +203,16 @@ class Backbone:
         finally:
             config._attn_implementation = implementation
             set_to(True)
+
+
+def _routed(streams: Sequence[Stream], layer: int, a: Tensor) -> Tensor | None:
+    own = a.split([len(stream.ids) for stream in streams])
+    added = [s.beside(layer, x) if s.beside else None for s, x in zip(streams, own, strict=True)]
+    if all(each is None for each in added):
+        return None
+    return torch.cat(
+        [torch.zeros_like(x) if y is None else y.to(x) for x, y in zip(own, added, strict=True)]
+    )
 
 
 def _check_usable(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:

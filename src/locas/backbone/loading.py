@@ -43,7 +43,7 @@ def load_pretrained(
 
 
 def fetched(name: str, load: Callable[[bool], T]) -> T:
-    """`load(True)` takes from the cache alone, and only if that fails does `load(False)` download."""
+    """`load(True)` takes from the cache alone. Only if that fails does `load(False)` download."""
     with _quiet():
         with suppress(Exception):  # not cached, or only in part: the second try tells
             return load(True)

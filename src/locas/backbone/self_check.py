@@ -43,8 +43,8 @@ def keys_move_by_rotation(backbone: "Backbone") -> bool:
     ids, steps = _ids(backbone), 5
     here, there = backbone.window(None), backbone.window(None)
     positions = torch.arange(len(ids), device=ids.device)
-    backbone.forward(ids, Pass(here, positions))
-    backbone.forward(ids, Pass(there, positions + steps))
+    backbone.forward(ids, [(Pass(here, positions), len(ids))])
+    backbone.forward(ids, [(Pass(there, positions + steps), len(ids))])
     return all(
         _close(moved(here.keys[layer], frequencies, steps), there.keys[layer], backbone.dtype)
         for layer, frequencies in enumerate(backbone.frequencies)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from threading import Lock
 from typing import cast
 
 from jinja2 import TemplateError
@@ -18,6 +19,7 @@ class Tokens:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
+        self._lock = Lock()  # encoding changes the tokenizer's settings for the length of a call
         marked = tokenizer.encode("a")
         self.opening: list[int] = marked[: marked.index(self.encode("a")[0])]  # BOS, or nothing
         # Control tokens, but for the marks around a thought, by which it is left out later.
@@ -97,11 +99,16 @@ class Tokens:
         return text
 
     def _encode(self, text: str, split_special_tokens: bool) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=split_special_tokens, verbose=False
-        )
+        with self._lock:
+            ids: list[int] = self.tokenizer.encode(
+                text,
+                add_special_tokens=False,
+                split_special_tokens=split_special_tokens,
+                verbose=False,
+            )
         return ids
 
     def _decode(self, ids: list[int]) -> str:
         shown = [token for token in ids if token not in self._unshown]
-        return cast(str, self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+        with self._lock:
+            return cast(str, self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))

@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from locas import __version__
-from locas.cli import ask, bench, evaluate, export, manage, read, report, study
+from locas.cli import ask, bench, chat, evaluate, export, manage, read, report, serve, study, upkeep
 from locas.cli.output import printable
 from locas.errors import LocasError
 
-_RESUMING = ("read", "study", "eval")
+_RESUMING = ("read", "study", "eval", "forget", "rebuild")
 
 
 class _Commands(click.Group):
@@ -48,15 +48,25 @@ class _Commands(click.Group):
         study.study,
         read.score,
         ask.ask,
+        chat.chat,
+        serve.serve,
+        serve.keys,
         manage.list_,
         manage.show,
         manage.cp,
         manage.rm,
         manage.save,
         manage.load,
+        upkeep.history,
+        upkeep.rollback,
+        upkeep.forget,
+        upkeep.pin,
+        upkeep.merge,
+        upkeep.compress,
+        upkeep.rebuild,
         export.export,
         bench.bench,
-        evaluate.evaluate,
+        evaluate.group,
         report.report,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -5,7 +5,6 @@ from dataclasses import asdict
 
 import click
 
-import locas
 from locas.cli import options
 from locas.cli.output import note, printable, result
 from locas.errors import LocasError
@@ -13,23 +12,15 @@ from locas.store.home import Home
 
 
 @click.command()
-@click.argument("name")
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.argument("question")
-@click.option(
-    "--max-tokens",
-    type=click.IntRange(min=1),
-    default=200,
-    show_default=True,
-    help="The longest answer.",
-)
-@click.option("--temperature", type=float, default=0.0, help="Default: 0, the likeliest answer.")
-@click.option("--closed-book", is_flag=True, help="Answer from the weights alone.")
+@options.answering
 @options.model
 @options.device
 @options.dtype
 @options.as_json
 def ask(
-    name: str,
+    names: tuple[str, ...],
     question: str,
     max_tokens: int,
     temperature: float,
@@ -39,20 +30,25 @@ def ask(
     dtype: str | None,
     as_json: bool,
 ) -> None:
-    """Ask a memory a question.
+    """Ask a memory a question. Of several, the one that knows is asked.
 
     The excerpts that bear on it go in the prompt, and are cited. A QUESTION of - is read from
     standard input.
     """
     from locas.cli.progress import waiting
 
-    Home().folder(name)  # refuses an unknown name before any slow work
+    for name in names:
+        Home().folder(name)  # refuses an unknown name before any slow work
     if question == "-":
         question = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").strip()
     if not question.strip():
         raise LocasError("The question is empty.")
     with waiting("Loading the model"):
-        reader = locas.open(name, model=model, device=device, dtype=dtype)
+        from locas.model.opening import choose
+
+        name, reader = choose(names, question, model, device, dtype)
+    if len(names) > 1:
+        note(f"Asking {name}.")
     answer = reader.ask(
         question,
         max_tokens=max_tokens,
@@ -64,7 +60,12 @@ def ask(
         for piece in answer:
             click.echo(printable(piece), nl=False)
     sources = [asdict(excerpt) for excerpt in answer.sources]
-    document = {"answer": answer.text, "sources": sources, "closed_book": answer.closed_book}
+    document = {
+        "memory": name,
+        "answer": answer.text,
+        "sources": sources,
+        "closed_book": answer.closed_book,
+    }
     cited = "".join(f"\n[{number}] {each}" for number, each in enumerate(answer.sources, 1))
     result(as_json, document, f"\n{cited}" if cited else "")
     if answer.closed_book and not closed_book and not as_json:

@@ -1,105 +1,31 @@
 """`locas eval`: each command checks its data, runs one eval, and keeps the result as JSON."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from locas.cli import options
-from locas.cli.output import note, note_inputs, result, table
-from locas.durable import write_whole
+from locas.cli.experiments import Result, Shared, experiment, group
+from locas.cli.output import note_inputs
 from locas.errors import LocasError, require_extra
-from locas.evals import cache
-from locas.evals.names import LEARNERS, LONG_ATTENTION, TEMP_LORA, TRUNCATION
-from locas.recipe import DEFAULT_MODEL, INITIALISERS, PRESETS
-from locas.report.tables import heading, tables_of
-from locas.store.home import Home
+from locas.evals.names import LEARNERS, LIFELONG, LONG_ATTENTION, TEMP_LORA, TRUNCATION
+from locas.recipe import INITIALISERS, PRESETS
 
 if TYPE_CHECKING:
+    from locas.evals.data.records import Item
     from locas.evals.lab import Lab
     from locas.evals.methods import Method
     from locas.sources.files import TextFile
 
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-Result = dict[str, Any]
+__all__ = ["group"]  # with the commands below in it
+
 _DATA = click.Path(exists=True, path_type=Path)
 
 
-@dataclass(frozen=True)
-class Shared:
-    """The options of every eval."""
-
-    model: str
-    window: int | None
-    seed: int
-    device: str | None
-    dtype: str | None
-
-    @contextmanager
-    def lab(self) -> Iterator["Lab"]:
-        from locas.cli.progress import steps
-
-        with steps() as say:
-            from locas.evals.lab import Lab
-
-            yield Lab.open(self.model, self.device, self.dtype, self.window, self.seed, say)
-
-
-@click.group("eval")
-def evaluate() -> None:
-    """Run an experiment.
-
-    Each is seeded, goes on from where it was stopped, and writes a JSON file for `locas report`.
-    """
-
-
-def experiment(run: Callable[..., Result]) -> click.Command:
-    """Make a command of a function that takes `Shared` and its own options, and gives a result."""
-
-    @evaluate.command()
-    @click.option(
-        "-m", "--model", default=DEFAULT_MODEL, show_default=True, help="Hub name or folder."
-    )
-    @options.window
-    @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Default: 0.")
-    @click.option(
-        "-o",
-        "--out",
-        type=click.Path(dir_okay=False, path_type=Path),
-        help="Where to write the result. Default: the results folder in the store.",
-    )
-    @options.device
-    @options.dtype
-    @options.as_json
-    @wraps(run)
-    def command(out: Path | None, as_json: bool, **given: Any) -> None:
-        if out is not None:
-            _check_replaceable(out)
-        shared = Shared(*(given.pop(name) for name in Shared.__dataclass_fields__))
-        found = run(shared, **given)
-        if out is None:
-            name = cache.digest(
-                [found["model"], found["config"], [r["method"] for r in found["rows"]]]
-            )
-            out = Home().path / "results" / f"{found['eval']}-{name[:8]}.json"
-            cache.make_folder(out.parent)
-        tables = [
-            "\n".join(filter(None, [each.title, table(each.header, each.rows), each.note]))
-            for each in tables_of(found)
-        ]
-        result(as_json, found, "\n\n".join([heading(found), *tables]))
-        write_whole(out, json.dumps(found, allow_nan=False).encode())
-        note(f"Wrote {out}.")
-
-    return command
-
-
-def _learners(default: Sequence[str], choices: Sequence[str] = LEARNERS) -> Decorator:
+def _learners(default: Sequence[str], choices: Sequence[str] = LEARNERS) -> options.Decorator:
     """The options that `_methods` takes."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -307,16 +233,48 @@ def recall(shared: Shared, data: Path, limit: int | None, **how: Any) -> Result:
 
     DATA is a file in SQuAD's or LoCoMo's format.
     """
-    from locas.evals.data import locomo, records, squad
-
     require_extra("Scoring answers", "bench", "nltk", *(["peft"] if how["lora_rates"] else []))
-    document = records.read_json(data)
-    articles = isinstance(document, dict) and "conversation" not in document
-    items = (squad if articles else locomo).parse(document, data)[:limit]
+    items = _items(data)[:limit]
     with shared.lab() as lab:
         from locas.evals.recall import Options, run
 
         return run(lab, items, Options(**how))
+
+
+@experiment
+@click.argument("data", type=_DATA)
+@click.option("--limit", type=click.IntRange(min=2), help="Take only the first N articles.")
+@click.option(
+    "--method",
+    "methods",
+    type=click.Choice(LIFELONG),
+    multiple=True,
+    default=LIFELONG[:2],
+    show_default=True,
+    help="Can be repeated.",
+)
+@options.budget
+def lifelong(
+    shared: Shared, data: Path, limit: int | None, methods: tuple[str, ...], budget: int | None
+) -> Result:
+    """Recall of every article so far, and drift, as one memory learns them in turn.
+
+    DATA is a file in SQuAD's or LoCoMo's format.
+    """
+    require_extra("Scoring answers", "bench", "nltk")
+    items = _items(data)[:limit]
+    with shared.lab() as lab:
+        from locas.evals.lifelong import run
+
+        return run(lab, items, methods, budget)
+
+
+def _items(data: Path) -> list["Item"]:
+    from locas.evals.data import locomo, records, squad
+
+    document = records.read_json(data)
+    articles = isinstance(document, dict) and "conversation" not in document
+    return squad.parse(document, data) if articles else locomo.parse(document, data)
 
 
 @contextmanager
@@ -326,15 +284,3 @@ def _texts(arguments: Sequence[str], encoding: str | None) -> Iterator[list["Tex
     with checked_inputs(arguments, encoding) as inputs:
         note_inputs(inputs)
         yield inputs.files
-
-
-def _check_replaceable(out: Path) -> None:
-    """An earlier result may be replaced, since the cache can give it again. Nothing else may."""
-    if not out.parent.is_dir():
-        raise LocasError(f"There is no folder {out.parent} to write {out.name} in.")
-    if out.exists():
-        with out.open("rb") as file:
-            if not out.is_file() or file.read(8) != b'{"eval":':
-                raise LocasError(
-                    f"{out} exists, and is not an eval's result. Choose another --out."
-                )

@@ -1,10 +1,7 @@
 """The commands that list, copy, remove, save and load memories."""
 
-import math
 import sys
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -13,10 +10,12 @@ from locas.cli.output import confirm, note, result, table
 from locas.durable import write_whole
 from locas.errors import LocasError
 from locas.report.tables import figure
-from locas.store.catalogue import Source
-from locas.store.folder import Folder
+from locas.sources.syllabus import fitting, fullness
+from locas.store import backups
+from locas.store.descriptions import describe
 from locas.store.home import Home
 
+_STATES = ("queued", "pinned", "retired")
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -27,7 +26,7 @@ def list_(as_json: bool) -> None:
     home, memories = Home(), []
     for name in home.names():
         try:
-            memories.append(_describe(home.folder(name)))
+            memories.append(describe(home.folder(name)))
         except LocasError as error:  # one damaged memory doesn't hide the rest
             note(str(error))
     rows = [[m["name"], m["model"], f"{m['tokens']:,}", f"{len(m['sources']):,}"] for m in memories]
@@ -41,18 +40,28 @@ def list_(as_json: bool) -> None:
 @options.as_json
 def show(name: str, as_json: bool) -> None:
     """Show a memory's model, size and sources."""
-    memory = _describe(Home().folder(name))
+    folder = Home().folder(name)
+    memory, topics = describe(folder), folder.catalogue.shelf.topics()
+    room = memory["budget"] - memory["width"] + memory["studied"]
+    kept = {topic.id for topic in fitting(topics, room)}
+    retired = {topic.source for topic in topics if topic.id not in kept and memory["studied"]}
+    memory["fullness"] = fullness((topic for topic in topics if topic.writer), room)
+    for source in memory["sources"]:
+        source["retired"] = source["id"] in retired
     text = (
         "{name}: {tokens:,} tokens learned, last on {updated}\n"
         "Model:  {model}\n"
         "Size:   {parameters:,} parameters "
         "({width} {kind} slots in {layers} layers, {preset} preset)\n"
+        "Full:   {fullness:.0%} of what study can put in its budget of {budget:,} slots\n"
         "Folder: {path}"
     ).format(**memory)
     rows = [
         [
             source["name"],
-            "read" if source["finished"] else "unfinished",
+            ", ".join(
+                ["read" if source["finished"] else "unfinished", *filter(source.get, _STATES)]
+            ),
             f"{source['tokens']:,}",
             figure(source["perplexity"], ".2f"),
         ]
@@ -89,20 +98,25 @@ def rm(name: str, yes: bool, as_json: bool) -> None:
 @click.command()
 @click.argument("name")
 @click.argument("file", type=_FILE)
+@click.option("--with-sources", is_flag=True, help="A full backup: text, drills and history too.")
 @options.yes
 @options.as_json
-def save(name: str, file: Path, yes: bool, as_json: bool) -> None:
+def save(name: str, file: Path, with_sources: bool, yes: bool, as_json: bool) -> None:
     """Write a memory's weights to one file, with no source text."""
-    _, weights = Home().folder(name).weights()
+    folder = Home().folder(name)
     if str(file) == "-":
         raise LocasError("A memory is saved to a file, not to standard output. Name one.")
     if file.exists():
         if not file.is_file():
             raise LocasError(f"{file} is not an ordinary file, so it can't be replaced.")
         confirm(f"Replace {file}?", yes)
-    write_whole(file, weights)
-    document = {"name": name, "file": str(file), "bytes": len(weights)}
-    result(as_json, document, f"Saved {name} to {file} ({len(weights) / 1e6:.1f} MB).")
+    if with_sources:
+        backups.save(folder, file)
+    else:
+        write_whole(file, folder.weights()[1])
+    size = file.stat().st_size
+    document = {"name": name, "file": str(file), "bytes": size}
+    result(as_json, document, f"Saved {name} to {file} ({size / 1e6:.1f} MB).")
 
 
 @click.command()
@@ -110,35 +124,18 @@ def save(name: str, file: Path, yes: bool, as_json: bool) -> None:
 @click.argument("file", type=_FILE)
 @options.as_json
 def load(name: str, file: Path, as_json: bool) -> None:
-    """Store a saved file, or - for standard input, as a new memory."""
+    """Store a saved file or a backup as a new memory. A FILE of - is standard input."""
     Home().check_free(name)
     from locas.memory.slots import Memory
     from locas.model.stored import StoredMemory
 
-    piped = str(file) == "-"
-    memory = Memory.from_bytes(sys.stdin.buffer.read(), "stdin") if piped else Memory.load(file)
-    StoredMemory(name).create(memory)
+    stored = StoredMemory(name)
+    if str(file) == "-":
+        stored.create(Memory.from_bytes(sys.stdin.buffer.read(), "stdin"))
+    elif backups.is_zip(file):
+        backups.restore(Home(), name, file, Memory.from_bytes)
+    else:
+        stored.create(Memory.load(file))
+    memory = stored.current()
     document = {"name": name, "model": memory.model, "tokens": memory.tokens}
     result(as_json, document, f"Loaded {name}: {memory.tokens:,} tokens, for {memory.model}.")
-
-
-def _describe(folder: Folder) -> dict[str, Any]:
-    version = folder.catalogue.current()
-    return {
-        "name": folder.path.name,
-        **asdict(version.summary),
-        "updated": version.created,
-        "path": str(folder.path),
-        "sources": [_describe_source(source) for source in folder.catalogue.sources()],
-    }
-
-
-def _describe_source(source: Source) -> dict[str, Any]:
-    return {
-        "name": source.name,
-        "date": source.date,
-        "added": source.added,
-        "tokens": source.tokens,
-        "perplexity": math.exp(source.loss / (source.tokens - 1)) if source.tokens else None,
-        "finished": source.finished,
-    }

@@ -9,6 +9,8 @@ import click
 
 from locas.recipe import DEFAULT_MODEL
 
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 def token_count(text: str) -> int:
     """A count such as 16384, 50K or 1M."""
@@ -64,7 +66,35 @@ examples = click.option(
     type=click.Path(dir_okay=False, path_type=Path),
     help="A JSONL file of your own questions and answers, or chats.",
 )
+ray = click.option("--ray", metavar="ADDRESS", help="Spread the work over this Ray cluster.")
+budget = click.option(
+    "--budget",
+    type=click.IntRange(min=2),
+    help="The most slots in each layer, from now on. Default: the memory's own, at first 2048.",
+)
 
 
 def studying(command: Callable[..., Any]) -> Callable[..., Any]:
-    return effort(teacher(teacher_model(examples(command))))
+    return effort(teacher(teacher_model(examples(budget(command)))))
+
+
+def loading(command: Callable[..., Any]) -> Callable[..., Any]:
+    return model(device(dtype(command)))
+
+
+def answering(command: Callable[..., Any]) -> Callable[..., Any]:
+    longest = click.option(
+        "--max-tokens",
+        type=click.IntRange(min=1),
+        default=200,
+        show_default=True,
+        help="The longest answer.",
+    )
+    temperature = click.option(
+        "--temperature",
+        type=click.FloatRange(min=0),
+        default=0.0,
+        help="Default: 0, the likeliest answer.",
+    )
+    closed = click.option("--closed-book", is_flag=True, help="Answer from the weights alone.")
+    return longest(temperature(closed(command)))

@@ -13,7 +13,7 @@ from rich.text import Text
 from locas.cli.output import note, printable
 
 if TYPE_CHECKING:
-    from locas import Progress
+    from locas import Progress, StudyProgress
 
 _LOG_SECONDS = 10.0
 
@@ -39,6 +39,12 @@ def steps() -> Iterator[Callable[[str], None]]:
 
     with console.status("Loading the model") as status:
         yield say
+
+
+@contextmanager
+def stages() -> Iterator[Callable[["StudyProgress"], None]]:
+    with steps() as say:
+        yield lambda now: say(f"{now.stage.capitalize()}: {now.done:,} of {now.total:,}")
 
 
 class Meter:

@@ -1,6 +1,5 @@
 """`locas read` and `locas score`: the same loop over the same inputs, with learning on or off."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import locas
-from locas.cli import options, study
+from locas.cli import each, options, study
 from locas.cli.output import note, note_inputs, result
 from locas.durable import write_whole
 from locas.errors import LocasError
-from locas.recipe import DEFAULT_MODEL, KINDS, PRESETS, WRITES, Kind, Write
+from locas.recipe import DEFAULT_MODEL, KINDS, PRESETS, WRITES, Kind, Write, choose_recipe
 from locas.store.home import Home
 
 if TYPE_CHECKING:
@@ -42,6 +41,11 @@ if TYPE_CHECKING:
 @click.option("--date", help="The sources' date, such as 2025-03-14.")
 @click.option("--study", "studies", is_flag=True, help="Then rehearse it, as `locas study` does.")
 @options.studying
+@click.option(
+    "--each", "apart", is_flag=True, help="A memory, NAME.X, for each file or subfolder X."
+)
+@click.option("--batch", type=click.IntRange(min=1), help="Memories in one pass. Default: 4.")
+@options.ray
 @options.window
 @options.max_tokens
 @options.encoding
@@ -66,6 +70,9 @@ def read(
     dtype: str | None,
     as_json: bool,
     studies: bool,
+    apart: bool,
+    batch: int | None,
+    ray: str | None,
     **how: Any,
 ) -> None:
     """Create or continue a memory from documents, text and source code.
@@ -79,6 +86,24 @@ def read(
     home.exists(name)  # refuses a bad name before any slow work
     if not studies and (given := next((key for key in how if how[key] is not None), None)):
         raise LocasError(f"--{given.replace('_', '-')} is an option of --study. Add that.")
+    if not apart and (batch or ray):
+        raise LocasError(f"--{'ray' if ray else 'batch'} is an option of --each. Add that.")
+    if apart:
+        if losses or how["teacher"] or how["teacher_model"] or how["examples"]:
+            raise LocasError("--each takes no --losses, --teacher or --examples.")
+        with _inputs(files, encoding, None) as sources:
+            groups = each.grouped(name, files, sources)
+            from locas.model.arguments import iso_date
+            from locas.model.many import Task
+            from locas.study.session import Plan
+
+            recipe = choose_recipe(preset or "default", width=width, kind=kind, write=write)
+            plan = Plan(how["effort"] or 1.0) if studies else None
+            task = Task(recipe, iso_date(date), window, max_tokens, plan, how["budget"])
+            own = (home.folder(n).history.current().summary.model for n in groups if home.exists(n))
+            loading = model or next(own, DEFAULT_MODEL), device, dtype
+            each.run(groups, task, loading, batch or 4, ray, as_json)
+        return
     study.check_examples(how["examples"])
     with _inputs(files, encoding, losses) as sources, ExitStack() as locks:
 
@@ -87,9 +112,13 @@ def read(
             if home.exists(name):
                 locks.enter_context(home.writing(name))
 
-        def read_one(file: "TextFile", limit: int, meter: "Meter") -> "locas.Report":
+        def read_one(file: "TextFile", limit: int | None, meter: "Meter") -> "locas.Report":
             hold()
-            return reader.read(file, file.name, date, window, max_tokens=limit, progress=meter)
+            before = _versions(home, name, file)
+            report = reader.read(file, file.name, date, window, max_tokens=limit, progress=meter)
+            if before - _versions(home, name, file):
+                note(f"{file.name} has changed, and replaces its old version.")
+            return report
 
         hold()
         with waiting("Loading the model"):
@@ -165,6 +194,11 @@ def score(
     result(as_json, document, f"Scored {_sentence(totals)}")
 
 
+def _versions(home: Home, name: str, file: "TextFile") -> set[int]:
+    sources = home.folder(name).catalogue.sources() if home.exists(name) else []
+    return {source.id for source in sources if source.name == file.name}
+
+
 @contextmanager
 def _inputs(
     arguments: Sequence[str], encoding: str | None, losses: Path | None
@@ -182,7 +216,7 @@ def _each(
     model: "locas.Model",
     files: list["TextFile"],
     max_tokens: int | None,
-    run: Callable[["TextFile", int, "Meter"], "locas.Report"],
+    run: Callable[["TextFile", int | None, "Meter"], "locas.Report"],
 ) -> "Reports":
     """Share `max_tokens` among the files in order, which checks them all, then run each."""
     from locas.cli.progress import Meter
@@ -203,17 +237,15 @@ def _each(
     reports = []
     with Meter(sum(share for _, share in shares)) as meter:
         for file, share in shares:
-            reports.append((file.name, run(file, share, meter)))
+            reports.append((file.name, run(file, share if max_tokens else None, meter)))
             meter.behind += share
     return reports
 
 
 def _totals(reports: "Reports", losses_path: Path | None) -> dict[str, Any]:
-    whole = locas.Report(
-        tokens=sum(report.tokens for _, report in reports),
-        seconds=math.fsum(report.seconds for _, report in reports),
-        losses=[loss for _, report in reports for loss in report.losses],
-    )
+    from locas.learn.reading import total
+
+    whole = total([report for _, report in reports])
     if losses_path is not None:
         write_whole(losses_path, "".join(f"{loss:.6f}\n" for loss in whole.losses).encode())
     sources = [{"name": source, **_figures(report)} for source, report in reports]

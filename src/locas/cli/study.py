@@ -48,19 +48,23 @@ def check_examples(path: Path | None) -> None:
 def run(
     student: "locas.Model", effort: float | None, **how: Any
 ) -> tuple[dict[str, Any], list[str]]:
-    from locas.cli.progress import steps
+    from locas.cli.progress import stages
 
-    with steps() as say:
-
-        def progress(now: "locas.StudyProgress") -> None:
-            say(f"{now.stage.capitalize()}: {now.done:,} of {now.total:,}")
-
+    with stages() as progress:
         report = student.study(effort or 1.0, progress=progress, **how)
     lines = ["There was nothing new to study. A higher --effort studies more."]
     if report.drills:
         lines = [f"Studied {report.drills:,} drills in {report.seconds:.0f} s."]
     if report.rejected:
         lines.append(f"Left out {report.rejected:,} that the sources didn't bear out.")
+    if report.compressed:
+        lines.append(f"It was compressed, to stay within {student.memory.recipe.budget:,} slots.")
+    if report.retired:
+        lines.append(
+            "It is full, so these are left to retrieval, whole or in part: "
+            f"{', '.join(report.retired)}. "
+            "A higher --budget makes room, and `locas pin` protects a source."
+        )
     if report.questions:
         lines.append(
             f"Self-test: {report.right} right of {report.questions} questions that it didn't "

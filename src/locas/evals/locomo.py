@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -37,14 +39,16 @@ def run(
     limit = min(context_tokens or lab.backbone.positions, lab.backbone.positions)
     contexts = [_fitted(lab, item, limit) for item in items]
     questions = [question for item in items for question in item.questions]
-    found = []
+    jobs = [
+        partial(_both_ways, method=method, item=item, context=context)
+        for method in (None, *methods)
+        for item, context in zip(items, contexts, strict=True)
+    ]
+    done, found = iter(lab.each(jobs)), []
     for method in (None, *methods):
+        own = list(islice(done, len(items)))
         for shown in (False, True):
-            texts = [
-                text
-                for item, context in zip(items, contexts, strict=True)
-                for text in _answers(lab, method, item, context if shown else "")
-            ]
+            texts = [text for both in own for text in both[shown]]
             found.append(_Answers(method.title if method else _BARE, shown, texts))
     found.sort(key=lambda answers: answers.context)
     found.insert(0, _Answers(_CONSTANT, False, constant_answers(questions)))
@@ -90,6 +94,10 @@ def _fitted(lab: Lab, item: Item, limit: int) -> str:
     if first == len(lines) - 1:
         raise LocasError(f"No turn of {item.name} fits in {limit:,} tokens beside its questions.")
     return starting_at(first)
+
+
+def _both_ways(lab: Lab, method: Method | None, item: Item, context: str) -> list[list[str]]:
+    return [_answers(lab, method, item, shown) for shown in ("", context)]
 
 
 def _answers(lab: Lab, method: Method | None, item: Item, context: str) -> list[str]:

@@ -50,42 +50,8 @@ def run(
         raise LocasError(f"{book.name} is too short: it is one token.")
     prompts = {subject.name: prompts_for(backbone, subject) for subject in subjects}
     pieces = drift.cut(backbone, unrelated, DRIFT_TOKENS)
-    meter = remember(lambda: drift.Drift(backbone, pieces))
-
-    def outcome(method: Method | None) -> _Outcome:
-        title = method.title if method else "bare"
-        reading = CachedReading(lab, method, book.name, ids) if method else None
-        learned = [reading.key, reading.end(tokens)] if reading else None
-        with ExitStack() as stack:
-
-            @remember
-            def prepare() -> None:
-                """Only once something is found not to be cached."""
-                if reading:
-                    meter()
-                    stack.enter_context(reading.after(tokens))
-
-            def choices(name: str) -> list[int]:
-                prepare()
-                lab.say(f"{title}: {name.replace('_', ' ')}")
-                return choose(backbone, prompts[name])
-
-            def drifts() -> list[float]:
-                prepare()
-                return meter().measure()
-
-            chosen = [
-                choice
-                for name, asked in prompts.items()
-                for choice in cache.cached(lab.key("mmlu", learned, asked), partial(choices, name))
-            ]
-            if reading is None:
-                return _Outcome(title, chosen, [0.0] * sum(map(len, pieces)))
-            moved = cache.cached(lab.key("drift", learned, pieces), drifts)
-        parameters = reading.record(tokens).parameters
-        return _Outcome(title, chosen, moved, parameters, reading.end(tokens) + 1)
-
-    outcomes = [outcome(method) for method in (None, *methods)]
+    job = partial(_outcome, name=book.name, ids=ids, tokens=tokens, prompts=prompts, pieces=pieces)
+    outcomes = lab.each([partial(job, method=method) for method in (None, *methods)])
     config = {
         "book": book.name,
         "questions": len(outcomes[0].choices),
@@ -95,6 +61,50 @@ def run(
     }
     gold = [problem.answer for subject in subjects for problem in subject.problems]
     return lab.result("mmlu", config, rows=[_row(lab, each, outcomes, gold) for each in outcomes])
+
+
+def _outcome(
+    lab: Lab,
+    method: Method | None,
+    name: str,
+    ids: list[int],
+    tokens: int,
+    prompts: dict[str, list[list[int]]],
+    pieces: list[list[int]],
+) -> _Outcome:
+    backbone = lab.backbone
+    meter = remember(lambda: drift.Drift(backbone, pieces))
+    title = method.title if method else "bare"
+    reading = CachedReading(lab, method, name, ids) if method else None
+    learned = [reading.key, reading.end(tokens)] if reading else None
+    with ExitStack() as stack:
+
+        @remember
+        def prepare() -> None:
+            """Only once something is found not to be cached."""
+            if reading:
+                meter()
+                stack.enter_context(reading.after(tokens))
+
+        def choices(subject: str) -> list[int]:
+            prepare()
+            lab.say(f"{title}: {subject.replace('_', ' ')}")
+            return choose(backbone, prompts[subject])
+
+        def drifts() -> list[float]:
+            prepare()
+            return meter().measure()
+
+        chosen = [
+            choice
+            for subject, asked in prompts.items()
+            for choice in cache.cached(lab.key("mmlu", learned, asked), partial(choices, subject))
+        ]
+        if reading is None:
+            return _Outcome(title, chosen, [0.0] * sum(map(len, pieces)))
+        moved = cache.cached(lab.key("drift", learned, pieces), drifts)
+    parameters = reading.record(tokens).parameters
+    return _Outcome(title, chosen, moved, parameters, reading.end(tokens) + 1)
 
 
 def prompts_for(backbone: Backbone, subject: Subject) -> list[list[int]]:

@@ -8,4 +8,5 @@ VARIANTS: dict[str, dict[str, str]] = {  # and what each changes in a preset
     "locas-closed-form": {"write": "closed-form"},
     "locas-nl-svd": {"write": "nl-svd"},
 }
+LIFELONG = ("sequence", "plain", "merge", "compress", "forget")
 LEARNERS = (*VARIANTS, TEMP_LORA)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from statistics import fmean, median
 from typing import Any
 
@@ -42,16 +44,17 @@ def run(
     stops = sorted({min(stop, longest) for stop in (*checkpoints, baseline_tokens) if stop})
     reaching = {stop: [n for n, ids in enumerate(books) if len(ids) >= stop] for stop in stops}
 
-    runs = []
-    for method in methods:
-        slow = baseline_tokens and method.name in (TEMP_LORA, LONG_ATTENTION)
-        own = [stop for stop in stops if stop <= ((slow and baseline_tokens) or longest)]
-        records = []
-        for number, (file, ids) in enumerate(zip(files, books, strict=True)):
-            reading = CachedReading(lab, method, file.name, ids)
-            found = [reading.record(stop) for stop in own if number in reaching[stop]]
-            records.append(found[-1] if found else Record())
-        runs.append(_Run(method, own, records))
+    def own(method: Method) -> list[int]:
+        slow = method.name in (TEMP_LORA, LONG_ATTENTION)
+        return [stop for stop in stops if stop <= ((slow and baseline_tokens) or longest)]
+
+    jobs = [
+        partial(_record, method=method, name=file.name, ids=ids, stops=own(method))
+        for method in methods
+        for file, ids in zip(files, books, strict=True)
+    ]
+    records = iter(lab.each(jobs))
+    runs = [_Run(method, own(method), list(islice(records, len(books)))) for method in methods]
 
     config = {
         "books": [
@@ -62,6 +65,12 @@ def run(
     rows = [_row(lab, each, runs, reaching) for each in runs]
     book = reaching[stops[-1]][0]
     return lab.result("pg19", config, rows=rows, passage=_passage(lab, runs, book, books[book]))
+
+
+def _record(lab: Lab, method: Method, name: str, ids: list[int], stops: list[int]) -> Record:
+    reading = CachedReading(lab, method, name, ids)
+    found = [reading.record(stop) for stop in stops if stop <= len(ids)]
+    return found[-1] if found else Record()
 
 
 def _row(lab: Lab, run: _Run, runs: list[_Run], reaching: dict[int, list[int]]) -> dict[str, Any]:
@@ -75,7 +84,11 @@ def _row(lab: Lab, run: _Run, runs: list[_Run], reaching: dict[int, list[int]]) 
     for stop in run.checkpoints:
         books = reaching[stop]
         losses = run.losses(stop, books)
-        point = {"tokens": stop, "books": len(books), "perplexity": math.exp(fmean(losses))}
+        point: dict[str, Any] = {
+            "tokens": stop,
+            "books": len(books),
+            "perplexity": math.exp(fmean(losses)),
+        }
         for name, rival in {"gain": off, **rivals}.items():
             if rival and rival is not run and run is not off and stop in rival.checkpoints:
                 point[name] = paired(rival.losses(stop, books), losses, lab.seed, block)

@@ -1,36 +1,21 @@
 """`locas eval recall`: a new memory for each text, and then every way to answer its questions."""
 
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from functools import cache as remember
+from dataclasses import asdict, dataclass
 from functools import partial
 from statistics import fmean
 from typing import Any
 
-from locas.errors import LocasError
-from locas.evals import cache, drift
 from locas.evals.data import squad
-from locas.evals.data.locomo import ADVERSARIAL
 from locas.evals.data.records import Item, Question
 from locas.evals.f1 import constant_answers, recall_scores
 from locas.evals.intervals import paired
 from locas.evals.lab import Lab
-from locas.learn.initialisers import new_memory
-from locas.model.facade import Model
-from locas.model.stored import StoredMemory
-from locas.recall.answers import open_book_prompt
-from locas.recall.batches import answer_all
-from locas.recall.prompts import messages_of, prompt_for
-from locas.recipe import PRESETS
-from locas.sources.excerpts import Excerpt
-from locas.sources.shelf import Shelf
-from locas.store.home import Home
-from locas.study.session import StudyProgress
+from locas.evals.trial import ANSWER_TOKENS, Found, Teaching, Trial, Way, answerable
+from locas.study.session import trainable
 
-ANSWER_TOKENS = 40
 _RIVALS = {  # what each row is compared with
     "in prompt": ["bare"],
     "retrieval": ["bare"],
@@ -43,45 +28,31 @@ _RIVALS = {  # what each row is compared with
 
 
 @dataclass(frozen=True)
-class Options:
-    efforts: Sequence[float] = (1.0,)
-    teacher: str | None = None
-    teacher_model: str | None = None
+class Options(Teaching):
     one_memory: bool = False
     lora_rates: Sequence[float] = ()
 
 
-@dataclass(frozen=True)
-class _Way:
-    name: str
-    effort: float = 0.0
-    rate: float | None = None
-
-
-Found = dict[str, Any]  # one memory's share of a row: its `answers` by text, and what they cost
-
-
 def run(lab: Lab, items: Sequence[Item], options: Options) -> dict[str, Any]:
-    items = [
-        replace(item, questions=tuple(q for q in item.questions if q.category != ADVERSARIAL))
-        for item in items
+    items = answerable(items)
+    questions = [question for item in items for question in item.questions]
+    groups = [items] if options.one_memory else [[item] for item in items]
+    others = [*groups[1:], groups[0]] if len(groups) > 1 else [[]]
+    jobs = [
+        partial(_trial, own=a, other=b, options=options)
+        for a, b in zip(groups, others, strict=True)
     ]
-    if not (questions := [question for item in items for question in item.questions]):
-        raise LocasError("Every question is adversarial, so there is no recall to measure.")
-    numbers = list(range(len(items)))
-    meters = remember(partial(drift.on_general_text, lab.backbone))
-    shares: dict[_Way, list[Found]] = defaultdict(list)
-    for own in [numbers] if options.one_memory else [[number] for number in numbers]:
-        with lab.backbone.adding(None):
-            for way, found in _Trial(lab, items, own, options, meters).run():
-                shares[way].append(found)
+    shares: dict[Way, list[Found]] = defaultdict(list)
+    for found in lab.each(jobs):
+        for way, share in found:
+            shares[way].append(share)
 
-    answers = {
-        way: [text for n in numbers for each in found for text in each["answers"].get(str(n), [])]
-        for way, found in shares.items()
-    }
+    answers = {}
+    for way, own in shares.items():
+        ordered = own[-1:] + own[:-1] if way.name == "control" else own  # each answers the next's
+        answers[way] = [text for share in ordered for texts in share["answers"] for text in texts]
     if questions[0].category != squad.CATEGORY:
-        answers[_Way("best constant")] = constant_answers(questions)
+        answers[Way("best constant")] = constant_answers(questions)
     config = {
         **asdict(options),
         "texts": [item.name for item in items],
@@ -93,148 +64,57 @@ def run(lab: Lab, items: Sequence[Item], options: Options) -> dict[str, Any]:
     return lab.result("recall", config, rows=rows)
 
 
-class _Trial:
-    """One memory, in a store of its own inside the cache, so that it resumes as any does."""
+def _trial(
+    lab: Lab, own: list[Item], other: list[Item], options: Options
+) -> list[tuple[Way, Found]]:
+    with lab.backbone.adding(None):
+        return list(_ways(lab, Trial(lab, own, options), other, options))
 
-    def __init__(
-        self,
-        lab: Lab,
-        items: Sequence[Item],
-        own: list[int],
-        options: Options,
-        meters: Callable[[], dict[str, drift.Drift]],
-    ) -> None:
-        self._lab, self._items, self._own, self._options = lab, items, own, options
-        self._meters, self._efforts = meters, sorted(set(options.efforts))
-        texts = [[items[n].text, [q.text for q in items[n].questions]] for n in own]
-        self._key = lab.key("recall", texts, lab.window, lab.seed)
-        self._study_key = [options.teacher, options.teacher_model, self._efforts]
-        self._home = Home(cache.path_for([*self._key, self._study_key]).with_suffix(""))
-        self._title = items[own[0]].name if len(own) == 1 else "all the texts"
 
-    def run(self) -> Iterator[tuple[_Way, Found]]:
-        lab, backbone = self._lab, self._lab.backbone
-        self._meters()  # while the backbone is bare
-        yield self._asked(_Way("bare"))
-        yield self._asked(_Way("in prompt"), whole=True)
+def _ways(
+    lab: Lab, trial: Trial, other: list[Item], options: Options
+) -> Iterator[tuple[Way, Found]]:
+    yield (way := Way("bare")), trial.asked(way)
+    yield (way := Way("in prompt")), trial.asked(way, whole=True)
 
-        stored = StoredMemory("memory", self._home)
-        memory = stored.current() if stored.exists() else new_memory(backbone, PRESETS["default"])
-        model = Model(backbone, memory.to(backbone.device), stored)
-        cost = cache.cached([*self._key, self._study_key, "read"], partial(self._read, model))
-        shelf = self._home.folder("memory").catalogue.shelf
-        with model.disable_memory():
-            yield self._asked(_Way("retrieval"), shelf=shelf)
-        yield self._asked(_Way("read"), cost)
+    model, cost = trial.read()
+    shelf = trial.stored.catalogue.shelf
+    with model.disable_memory():
+        yield (way := Way("retrieval")), trial.asked(way, shelf=shelf)
+    yield (way := Way("read")), trial.asked(way, cost)
 
-        for effort in self._efforts:
-            spent = cache.cached(
-                [*self._key, self._study_key, effort], partial(self._study, model, effort)
+    for effort in trial.efforts:
+        cost = trial.study(model, effort, cost)
+        yield (way := Way("studied", effort)), trial.asked(way, cost)
+    if other:
+        yield (way := Way("control", effort)), trial.asked(way, of=other)
+    yield (way := Way("studied + retrieval", effort)), trial.asked(way, shelf=shelf)
+
+    for rate in options.lora_rates:
+        from locas.evals.lora_study import studied_lora
+
+        seconds, drills = cost["training_seconds"], trainable(shelf, model.memory)
+        with model.disable_memory(), ExitStack() as stack:
+            lora = studied_lora(
+                lab.backbone, drills, model.memory.parameters, seconds, rate, lab.seed
             )
-            cost = {name: cost.get(name, 0) + value for name, value in spent.items()}
-            yield self._asked(_Way("studied", effort), cost)
-        if len(self._own) < len(self._items):
-            yield self._asked(_Way("control", effort), of=[(self._own[0] + 1) % len(self._items)])
-        yield self._asked(_Way("studied + retrieval", effort), shelf=shelf)
-
-        for rate in self._options.lora_rates:
-            from locas.evals.lora_study import studied_lora
-
-            drills = [drill for drill in shelf.drills() if not drill.held_out]
-            budget = (model.memory.parameters, cost["training_seconds"], rate, lab.seed)
-            with model.disable_memory(), ExitStack() as adapter:
-                train = partial(adapter.enter_context, studied_lora(backbone, drills, *budget))
-                yield self._asked(_Way("lora", effort, rate), {"seconds": budget[1]}, first=train)
-
-    def _read(self, model: Model) -> dict[str, float]:
-        """A dialogue's sessions are sources of their own. No title is given away."""
-        began = time.perf_counter()
-        for item in (self._items[number] for number in self._own):
-            self._lab.say(f"Reading {item.name}")
-            for text, date in (
-                zip(item.parts, item.dates, strict=True) if item.dates else [(item.text, None)]
-            ):
-                model.read(text, date=date, window=self._lab.window)
-        return {"seconds": time.perf_counter() - began}
-
-    def _study(self, model: Model, effort: float) -> dict[str, float]:
-        started: dict[str, float] = {}
-
-        def progress(now: StudyProgress) -> None:
-            started.setdefault(now.stage, time.perf_counter())
-            self._lab.say(f"Studying {self._title}: {now.stage}, {now.done:,} of {now.total:,}")
-
-        options, seed = self._options, self._lab.seed
-        report = model.study(
-            effort,
-            teacher=options.teacher,
-            teacher_model=options.teacher_model,
-            seed=seed,
-            progress=progress,
-        )
-        training = started["testing"] - started.get("training", started["testing"])
-        return {"seconds": report.seconds, "training_seconds": training}
-
-    def _asked(
-        self,
-        way: _Way,
-        cost: dict[str, float] | None = None,
-        *,
-        of: list[int] | None = None,
-        shelf: Shelf | None = None,
-        whole: bool = False,
-        first: Callable[[], object] = lambda: None,
-    ) -> tuple[_Way, Found]:
-        """The answers of the backbone as it is now, once `first` is done. A `cost` adds drift."""
-        backbone, asked = self._lab.backbone, [(n, self._items[n]) for n in of or self._own]
-
-        def compute() -> Found:
-            self._lab.say(f"Answering with {self._title}: {way.name}")
-            first()
-            began, answers, tokens = time.perf_counter(), [], 0
-            for _, item in asked:
-                prompts = self._prompts(item, shelf, whole)
-                answers.append(answer_all(backbone, prompts, ANSWER_TOKENS))
-                tokens += sum(map(len, prompts))
-            seconds = time.perf_counter() - began
-            moved = {kind: fmean(m.measure()) for kind, m in self._meters().items()} if cost else {}
-            return {"answers": answers, "prompt_tokens": tokens, "seconds": seconds, "drift": moved}
-
-        questions = [[question.text for question in item.questions] for _, item in asked]
-        key = [*self._key, asdict(way), self._study_key if way.effort else None, questions]
-        found = cache.cached(key, compute)
-        by_text = {str(n): texts for (n, _), texts in zip(asked, found["answers"], strict=True)}
-        return way, {
-            **found,
-            "answers": by_text,
-            "learning_seconds": cost["seconds"] if cost else 0,
-        }
-
-    def _prompts(self, item: Item, shelf: Shelf | None, whole: bool) -> list[list[int]]:
-        backbone = self._lab.backbone
-        chats = [messages_of(question.text) for question in item.questions]
-        if not whole:
-            return [open_book_prompt(backbone, chat, shelf)[0] for chat in chats]
-        longest = max((prompt_for(backbone.tokens, chat) for chat in chats), key=len, default=[])
-        room = backbone.positions - len(longest) - 2 * ANSWER_TOKENS
-        ids = backbone.tokens.encode(item.text)  # of which the end is kept, if it is too long
-        text = (
-            item.text
-            if len(ids) <= room
-            else "".join(backbone.tokens.decode_stream(ids[-room:], []))
-        )
-        return [prompt_for(backbone.tokens, chat, [Excerpt("", "", text)]) for chat in chats]
+            lab.meters()  # made now, since the adapter goes inside the backbone
+            train = partial(stack.enter_context, lora)
+            yield (
+                (way := Way("lora", effort, rate)),
+                trial.asked(way, {"seconds": seconds}, first=train),
+            )
 
 
 def _row(
     lab: Lab,
-    way: _Way,
-    answers: dict[_Way, list[str]],
+    way: Way,
+    answers: dict[Way, list[str]],
     shares: list[Found],
     questions: list[Question],
     options: Options,
 ) -> dict[str, Any]:
-    def scores(of: _Way) -> dict[str, list[float]]:
+    def scores(of: Way) -> dict[str, list[float]]:
         both = [recall_scores(text, q) for text, q in zip(answers[of], questions, strict=True)]
         return {"f1": [100 * f1 for f1, _ in both], "contains": [100 * found for _, found in both]}
 

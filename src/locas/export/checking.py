@@ -48,7 +48,7 @@ def _from_disk(backbone: Backbone, folder: Path, adapter: Path | None) -> nn.Mod
     for name, buffer in backbone.model.named_buffers():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, buffer.clone())
-    files = {}
+    files: dict[str, Path] = {}
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as opened:
             files |= dict.fromkeys(opened.keys(), file)

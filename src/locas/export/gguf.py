@@ -143,7 +143,8 @@ def _interleaved(backbone: Backbone, name: str, tensor: Tensor) -> Tensor:
     """Transformers rotates a head's two halves together, and GGUF's llama each pair of rows."""
     if _family(backbone) != "llama" or name.split(".")[-2] not in ("attn_q", "attn_k"):
         return tensor
-    return tensor.unflatten(0, (-1, 2, _head_size(backbone) // 2)).transpose(1, 2).flatten(0, 2)
+    halves: Tensor = tensor.unflatten(0, (-1, 2, _head_size(backbone) // 2))
+    return halves.transpose(1, 2).flatten(0, 2)
 
 
 def _head_size(backbone: Backbone) -> int:

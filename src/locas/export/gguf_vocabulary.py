@@ -29,7 +29,8 @@ def add_vocabulary(writer: GGUFWriter, backbone: Backbone) -> None:
     kinds = [TokenType.NORMAL if n in known else TokenType.UNUSED for n in range(len(tokens))]
     for number, added in tokenizer.added_tokens_decoder.items():
         kinds[number] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-    merges = [m.split(" ") if isinstance(m, str) else m for m in spec["model"]["merges"]]
+    listed: Any = spec["model"]["merges"]
+    merges = [m.split(" ") if isinstance(m, str) else m for m in listed]
 
     if spec["model"].get("byte_fallback"):  # SentencePiece, which merges by score and not by rank
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}

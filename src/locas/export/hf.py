@@ -78,7 +78,8 @@ def _write(backbone: Backbone, folder: Path, width: int, memory: Memory | None) 
     model.generation_config.to_json_file(folder / "generation_config.json")
 
     shards = list(_shards(folding.weights(backbone, width, memory), backbone.dtype.itemsize))
-    places, size = {}, 0
+    places: dict[str, str] = {}
+    size = 0
     for number, shard in enumerate(shards, 1):
         name = "model" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}"
         # Under the names of the model's own checkpoints, which other engines expect.

@@ -1,14 +1,15 @@
 """One pass over a chunk gives both its losses and the memory's gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from locas.backbone.attention import Flow
-from locas.backbone.frozen import Backbone
-from locas.backbone.window import Window
+from locas.backbone.frozen import Backbone, Stream
+from locas.learn.reading import Chunk
 from locas.memory.slots import Memory, Trace
 
 
@@ -47,11 +48,17 @@ class Tracer:
         output = self._traces[-1].output
         return output if other is None else output + other
 
+    @property
+    def wanted(self) -> list[Tensor]:
+        return [part for trace in self._traces for part in (*trace.reads, trace.output)]
+
     def gradients(self, hidden: Tensor, at_hidden: Tensor) -> Gradients:
         """From the pass's final states, and the loss's gradient with respect to them."""
-        wanted = [part for trace in self._traces for part in (*trace.reads, trace.output)]
-        found = torch.autograd.grad(hidden, wanted, at_hidden)
-        parts = len(wanted) // len(self._traces)
+        return self.gathered(iter(torch.autograd.grad(hidden, self.wanted, at_hidden)))
+
+    def gathered(self, at_wanted: Iterator[Tensor]) -> Gradients:
+        found = list(islice(at_wanted, len(self.wanted)))
+        parts = len(found) // len(self._traces)
         *at_reads, at_output = (torch.stack(found[part::parts]) for part in range(parts))
         return Gradients(
             inputs=torch.stack([trace.inputs.detach() for trace in self._traces]),
@@ -63,12 +70,22 @@ class Tracer:
 
 @torch.enable_grad()
 def backpropagate(
-    backbone: Backbone, memory: Memory, ids: Tensor, targets: Tensor, window: Window, flow: Flow
-) -> tuple[Tensor, Gradients]:
-    backbone.make_room(window, len(ids))  # which may be a pass of its own, and is not traced
-    read = memory.width - memory.studied
-    tracer = Tracer(memory.part(0, read), memory.layers, memory.part(read, memory.width))
-    with backbone.adding(tracer):
-        hidden = backbone.run(ids, window, flow)
-    losses, at_hidden = backbone.head.losses_and_gradient(hidden, targets)
-    return losses, tracer.gradients(hidden, at_hidden)
+    backbone: Backbone, chunks: Sequence[tuple[Memory, Chunk, Flow]]
+) -> list[tuple[Tensor, Gradients]]:
+    """Each memory's losses and gradients on its own chunk, from one pass each way."""
+    tracers, streams = [], []
+    for memory, (ids, _, window), flow in chunks:
+        with backbone.adding(memory):
+            backbone.make_room(
+                window, len(ids)
+            )  # which may be a pass of its own, and is not traced
+        read = memory.width - memory.studied
+        tracers.append(Tracer(memory.part(0, read), memory.layers, memory.part(read, memory.width)))
+        streams.append(Stream(ids, window, tracers[-1], flow))
+    hidden = backbone.run_together(streams)
+    targets = [chunk.targets for _, chunk, _ in chunks]
+    losses, at_hidden = backbone.head.losses_and_gradient(hidden, torch.cat(targets))
+    wanted = [part for tracer in tracers for part in tracer.wanted]
+    found = iter(torch.autograd.grad(hidden, wanted, at_hidden))
+    own = losses.split([len(each) for each in targets])
+    return [(each, tracer.gathered(found)) for each, tracer in zip(own, tracers, strict=True)]

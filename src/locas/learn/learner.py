@@ -1,18 +1,18 @@
 """What reading one chunk does to a memory."""
 
 import copy
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from locas.backbone.attention import Flow
 from locas.backbone.frozen import Backbone
-from locas.backbone.window import Window
 from locas.learn import closed_form
-from locas.learn.gradients import backpropagate
+from locas.learn.gradients import Gradients, backpropagate
 from locas.learn.initialisers import initialise, starts_in_closed_form
 from locas.learn.optimisers import optimiser_for
-from locas.learn.reading import require_finite
+from locas.learn.reading import Chunk, require_finite
 from locas.memory.slots import Memory
 
 
@@ -23,29 +23,30 @@ class MemoryLearner:
         self.backbone, self.memory = backbone, memory
         self.optimiser = optimiser_for(memory.recipe)
 
-    def learn(self, ids: Tensor, targets: Tensor, window: Window) -> Tensor:
-        opening = len(window) == 0  # a source's first token is no chunk's target, but counts
-        # It works on a copy, in float32, whatever modes the caller has switched on.
-        with torch.inference_mode(False), torch.autocast(ids.device.type, enabled=False):
-            memory = copy.copy(self.memory).to(ids.device)
-            if not memory.layers:
-                initialise(memory, self.backbone, ids, window)
-            weights = memory.stacked()
-            memory.unstack(weights)
-            memory.scales = memory.scales.clone()
-            flow = _flow(memory)
-            losses, gradients = backpropagate(self.backbone, memory, ids, targets, window, flow)
-            if flow == "own":
-                slots = closed_form.token_slots(gradients, memory.recipe.epsilon)
-                require_finite(losses, slots)
-                closed_form.append(memory, slots)
-            else:
-                require_finite(losses)
-                step = self.optimiser.step(gradients, memory.tokens)
-                _descend(weights[:, :, : step.shape[2]], step)  # which leaves out study's slots
-            memory.tokens += len(targets) + opening
-        self.memory.become(memory)
-        return losses
+    def learn(self, chunk: Chunk) -> Tensor:
+        return learn_together([(self, chunk)])[0]
+
+    def _working_copy(self, chunk: Chunk) -> Memory:
+        memory = copy.copy(self.memory).to(chunk.ids.device)
+        if not memory.layers:
+            initialise(memory, self.backbone, chunk.ids, chunk.window)
+        memory.unstack(memory.stacked())
+        memory.scales = memory.scales.clone()
+        return memory
+
+    def _write(self, memory: Memory, losses: Tensor, gradients: Gradients) -> None:
+        if _flow(memory) == "own":
+            slots = closed_form.token_slots(gradients, memory.recipe.epsilon)
+            require_finite(losses, slots)
+            closed_form.append(memory, slots)
+            return
+        step, weights = self.optimiser.step(gradients, memory.tokens), memory.stacked()
+        read = weights[:, :, : step.shape[2]]  # which leaves out study's slots
+        read -= step
+        lengths = read.norm(dim=-1, keepdim=True)
+        require_finite(losses, lengths)
+        read /= lengths.clamp_min(1)
+        memory.unstack(weights)
 
     def state(self) -> dict[str, Tensor]:
         return self.optimiser.state
@@ -54,12 +55,21 @@ class MemoryLearner:
         self.optimiser.state = {name: t.to(self.backbone.device) for name, t in state.items()}
 
 
-def _descend(weights: Tensor, step: Tensor) -> None:
-    """Take a step in place, and clip each slot vector to length 1."""
-    weights -= step
-    lengths = weights.norm(dim=-1, keepdim=True)
-    require_finite(lengths)
-    weights /= lengths.clamp_min(1)
+def learn_together(chunks: Sequence[tuple[MemoryLearner, Chunk]]) -> list[Tensor]:
+    """Each learner's losses, and its step, as it would have had them alone."""
+    backbone = chunks[0][0].backbone
+    openings = [len(chunk.window) == 0 for _, chunk in chunks]  # a first token is no one's target
+    # It works on copies, in float32, whatever modes the caller has switched on.
+    with torch.inference_mode(False), torch.autocast(backbone.device.type, enabled=False):
+        copies = [(learner._working_copy(chunk), chunk) for learner, chunk in chunks]
+        found = backpropagate(backbone, [(m, chunk, _flow(m)) for m, chunk in copies])
+        for (learner, _), (memory, chunk), opening, each in zip(
+            chunks, copies, openings, found, strict=True
+        ):
+            learner._write(memory, *each)
+            memory.tokens += len(chunk.targets) + opening
+            learner.memory.become(memory)
+    return [losses for losses, _ in found]
 
 
 def _flow(memory: Memory) -> Flow:

@@ -3,10 +3,11 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -40,11 +41,22 @@ class Progress:
     perplexity: float
 
 
+class Chunk(NamedTuple):
+    ids: Tensor
+    targets: Tensor
+    window: Window
+
+
+Steps = Generator[tuple["Learner", Chunk], Tensor, Report]
+"""A reading that asks for each chunk to be learned, and is sent its losses. That lets many
+readings share a pass."""
+
+
 class Learner(Protocol):
     """What the loop does with each chunk."""
 
-    def learn(self, ids: Tensor, targets: Tensor, window: Window) -> Tensor:
-        """Run `ids` after the window, learn, and return the losses from before learning."""
+    def learn(self, chunk: Chunk) -> Tensor:
+        """Run it after its window, learn, and return the losses from before learning."""
 
     def state(self) -> dict[str, Tensor]:
         """All that a resumed reading needs, beyond the memory."""
@@ -59,8 +71,10 @@ class Scorer:
         self.backbone = backbone
 
     @torch.no_grad()
-    def learn(self, ids: Tensor, targets: Tensor, window: Window) -> Tensor:
-        losses = self.backbone.head.losses(self.backbone.run(ids, window), targets)
+    def learn(self, chunk: Chunk) -> Tensor:
+        losses = self.backbone.head.losses(
+            self.backbone.run(chunk.ids, chunk.window), chunk.targets
+        )
         require_finite(losses)
         return losses
 
@@ -85,6 +99,11 @@ class Reading:
         self, ids: Iterator[int], limit: int | None, after_chunk: Callable[[Progress], None] | None
     ) -> Report:
         """Read on until `ids` ends or the place reaches `limit`."""
+        return alone(self.steps(ids, limit, after_chunk))
+
+    def steps(
+        self, ids: Iterator[int], limit: int | None, after_chunk: Callable[[Progress], None] | None
+    ) -> Steps:
         began, start = time.perf_counter(), self.place
         if limit is not None:
             ids = islice(ids, max(0, limit - start))
@@ -94,7 +113,7 @@ class Reading:
             tokens = latest + upcoming
             both = torch.tensor(tokens, device=self.backbone.device)
             window = self.window.fork()  # so that a chunk that fails leaves no trace in it
-            scored = self.learner.learn(both[:-1], both[1:], window).tolist()
+            scored = (yield self.learner, Chunk(both[:-1], both[1:], window)).tolist()
             self.window, self.recent, latest = window, tokens, tokens[-1:]
             self.place = max(self.place, 1) + len(upcoming)
             self.loss += math.fsum(scored)
@@ -122,6 +141,25 @@ class Reading:
         else:
             self.window.restore(_part(state, "window."))
             self.learner.restore(_part(state, "learner."))
+
+
+def alone(steps: Steps) -> Report:
+    with closing(steps):
+        try:
+            learner, chunk = next(steps)
+            while True:
+                learner, chunk = steps.send(learner.learn(chunk))
+        except StopIteration as end:
+            report: Report = end.value
+            return report
+
+
+def total(reports: Sequence[Report]) -> Report:
+    return Report(
+        tokens=sum(report.tokens for report in reports),
+        seconds=math.fsum(report.seconds for report in reports),
+        losses=[loss for report in reports for loss in report.losses],
+    )
 
 
 def require_finite(*tensors: Tensor) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -153,7 +153,8 @@ class Memory:
     def from_bytes(cls, content: bytes, name: str) -> "Memory":
         """`name` is what errors call the file."""
         header, tensors = file.decode(content, name)
-        return cls(**{**vars(header), "gates": None, **tensors})
+        fields: dict[str, Any] = {**vars(header), "gates": None, **tensors}
+        return cls(**fields)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Memory":

@@ -1,8 +1,10 @@
 """`Model`: what a user holds. Each method checks its arguments and calls the layer below."""
 
+import copy
 import datetime
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -12,19 +14,33 @@ from locas.backbone.frozen import Backbone
 from locas.errors import LocasError, require_at_least, require_text
 from locas.export import Export
 from locas.export.formats import export
-from locas.learn.learner import MemoryLearner
-from locas.learn.reading import Learner, Progress, Reading, Report, Scorer
+from locas.learn.reading import Learner, Progress, Reading, Report, Scorer, alone
 from locas.memory.slots import Memory
 from locas.model.arguments import Text, check_fits, checked_pieces, iso_date
+from locas.model.forgetting import forget
+from locas.model.keeper import Keeper
+from locas.model.learning import (
+    Parts,
+    accept,
+    catch_up,
+    label_for,
+    read_sources,
+    remember,
+    study_sources,
+)
+from locas.model.reshaping import compress
 from locas.model.stored import StoredMemory
 from locas.model.unstored import Unstored
 from locas.recall.answers import Answer, answer
 from locas.recall.generation import check_sampling, generate
-from locas.recall.prompts import Question
+from locas.recall.prompts import Question, messages_of
 from locas.sources.examples import Examples, drills_of
 from locas.sources.files import TextFile
-from locas.sources.shelf import Shelf
-from locas.study.session import Plan, StudyProgress, StudyReport, study
+from locas.sources.turns import told_in
+from locas.store.catalogue import Label
+from locas.study.packing import check_fits_window
+from locas.study.rehearsal import StudyProgress, Tell
+from locas.study.session import Plan, StudyReport
 from locas.study.training import check_trainable
 from locas.study.writing import Writer
 
@@ -37,8 +53,7 @@ class Model:
     ) -> None:
         self._backbone = backbone
         self._memory = memory
-        self._stored = stored
-        self._unstored = Unstored()  # the sources, while there is no store to keep them
+        self._keeper: Keeper = stored or Unstored(memory)
         self._reading: Reading | None = None  # where `complete` goes on from
         backbone.beside = memory
 
@@ -70,21 +85,42 @@ class Model:
         `window` is the most tokens that any token attends to: 2,048 unless the backbone has
         fewer. `max_tokens` stops that far into the source. A stored memory keeps the text under
         `source` and `date`, checkpoints as it goes, and reads only what it has not yet read.
+        A changed text under the same `source` replaces the old one.
         """
         self._check_learning()
-        name = "text" if source is None else require_text("The source's name", source)
-        about = name, iso_date(date), text.places if isinstance(text, TextFile) else ()
-        size = self._backbone.window(window).size
+        name = None if source is None else require_text("The source's name", source)
+        label, size = label_for(text, name, iso_date(date)), self._backbone.window(window).size
         pieces = self._checked(text, source or "The text", max_tokens)
-        if self._stored is None:
-            self._reading = self._start(MemoryLearner(self._backbone, self._memory), size)
-            return self._unstored.read(pieces, about, self._reading, max_tokens, progress)
-        with self._writing(self._stored):
-            reading = self._start(MemoryLearner(self._backbone, self._memory), size)
-            accepted = self._stored.accept(self._memory, pieces, about)
-            report = self._stored.read(self._memory, accepted, reading, max_tokens, progress)
-        self._reading = reading if reading.place else None
-        return report
+        given = text if isinstance(text, TextFile) else pieces
+
+        def start() -> Reading:
+            self._reading = parts.new_reading(size)
+            return self._reading
+
+        with self._writing() as parts:
+            if isinstance(parts.keeper, Unstored) and not getattr(text, "turns", ()):
+                return parts.keeper.read(pieces, label, start(), max_tokens, progress)
+            sources = parts.keeper.accept(self._memory, partial(accept, text=given, label=label))
+            try:
+                return alone(read_sources(parts, sources, start, max_tokens, progress))
+            finally:
+                if self._reading and not self._reading.place:
+                    self._reading = None
+
+    def remember(self, chat: Question, date: str | datetime.date | None = None) -> int:
+        """Keep what the user has stated in a chat, once, and return how many turns were new.
+
+        It can be retrieved at once, and reaches the weights with `catch_up` or `study`.
+        """
+        self._check_learning()
+        turns = told_in(messages_of(chat), iso_date(date or datetime.date.today()) or "")
+        return remember(self._keeper, self._memory, turns)
+
+    def catch_up(self, progress: Tell | None = None) -> None:
+        """Read and study what was remembered, and nothing else."""
+        self._check_learning()
+        with self._writing() as parts:
+            catch_up(parts, progress or _silent)
 
     def study(
         self,
@@ -93,20 +129,61 @@ class Model:
         examples: Examples | None = None,
         teacher: str | None = None,
         teacher_model: str | None = None,
+        budget: int | None = None,
         seed: int = 0,
-        progress: Callable[[StudyProgress], None] | None = None,
+        progress: Tell | None = None,
     ) -> StudyReport:
         """Rehearse what was read, until questions can reach it. Time grows with `effort`.
 
         `examples` adds your own questions and answers, or chats. `teacher` is a model or an
         OpenAI-compatible URL to write the drills. What has been studied is skipped.
+        `budget` sets the most slots in a layer, from now on.
         """
         self._check_learning()
         check_trainable(self._memory)
-        plan = Plan(effort, drills_of(examples) if examples is not None else [], seed)
+        plan, drills = Plan(effort, seed), drills_of(examples) if examples is not None else []
+        for drill in drills:
+            check_fits_window(self._backbone, drill)
+        if budget is not None:
+            require_at_least("The budget", budget, 2)
         writer = Writer(self._backbone, teacher, teacher_model, seed)
-        with self._studying(create=bool(plan.examples)) as (shelf, learned):
-            return study(self._backbone, self._memory, shelf, writer, plan, learned, progress)
+        named = isinstance(examples, str | PathLike)
+        label = Label(str(examples) if named else "examples", replaces=named)
+        with self._writing() as parts:
+            if drills:
+                parts.keeper.accept(self._memory, lambda kept: kept.accept_examples(drills, label))
+            return study_sources(parts, writer, plan, budget, progress or _silent)
+
+    def forget(self, source: str, progress: Tell | None = None) -> None:
+        """Remove a source from the text, the drills, the history and the weights.
+
+        What was learned after it is learned again. Copies and exports are out of its reach.
+        """
+        self._check_learning()
+        with self._writing() as parts:
+            sources = parts.keeper.catalogue.named(require_text("The source's name", source))
+            forget(parts, sources, progress or _silent)
+
+    def pin(self, source: str, pinned: bool = True) -> None:
+        """Keep a source from being retired when the memory is at its budget."""
+        catalogue = self._keeper.catalogue
+        catalogue.set_pinned(catalogue.named(require_text("The source's name", source)), pinned)
+
+    def compress(
+        self,
+        width: int,
+        *,
+        method: str = "refit",
+        text: str | None = None,
+        progress: Tell | None = None,
+    ) -> None:
+        """Leave `width` slots in each layer. `refit` fits them on the sources and on any `text`;
+        `nl-svd` needs no data, and is for ReLU memories."""
+        self._check_learning()
+        with self._writing() as parts:
+            compress(
+                parts, width, method, text and require_text("The text", text), progress or _silent
+            )
 
     def score(
         self,
@@ -133,8 +210,8 @@ class Model:
         tokens, reading = self._backbone.tokens, self._reading
         if reading is None:
             reading = self._start(Scorer(self._backbone), None)
-            if self._stored is not None:
-                self._stored.return_to_end(reading)
+            if isinstance(self._keeper, StoredMemory):
+                self._keeper.return_to_end(reading)
                 self._reading = reading
         added = tokens.encode(require_text("The prompt", prompt))
         if not reading.recent and not added:
@@ -159,10 +236,8 @@ class Model:
         answer's `sources`. With `closed_book`, it answers from the weights alone.
         """
         self._check_attached()
-        shelf = self._stored.shelf if self._stored else self._unstored.shelf
-        reply = answer(
-            self._backbone, question, max_tokens, temperature, None if closed_book else shelf
-        )
+        shelf = None if closed_book else self._keeper.catalogue.shelf
+        reply = answer(self._backbone, question, max_tokens, temperature, shelf)
         if not stream:
             list(reply)
         return reply
@@ -184,11 +259,16 @@ class Model:
             self._backbone, self._memory, places[0], format, adapter, places[1], overwrite
         )
 
-    def load_memory(self, path: str | PathLike[str]) -> None:
-        """Use the memory in a file, which has no sources. A stored memory is no longer written."""
+    def load_memory(self, path: str | PathLike[str] | Memory) -> None:
+        """Use a memory, or the one in a file. It has no sources, and is not stored."""
         self._check_attached()
-        self._use(Memory.load(path), str(path), "Load that model, or start a new memory.")
-        self._stored, self._unstored = None, Unstored()
+        memory, name = (
+            (copy.copy(path), "The memory")
+            if isinstance(path, Memory)
+            else (Memory.load(path), str(path))
+        )
+        self._use(memory, name, "Load that model, or start a new memory.")
+        self._keeper = Unstored(memory)
 
     @contextmanager
     def disable_memory(self) -> Iterator[None]:
@@ -203,23 +283,14 @@ class Model:
         return self.hf_model
 
     @contextmanager
-    def _writing(self, stored: StoredMemory) -> Iterator[None]:
-        with stored.writing():
-            if stored.exists():  # another process, or an interrupted call, may have left it changed
-                advice = "It was replaced since it was opened. Open it again."
-                self._use(stored.current(), stored.name, advice)
-            yield
-
-    @contextmanager
-    def _studying(self, create: bool) -> Iterator[tuple[Shelf, Callable[[Sequence[int]], None]]]:
-        if (stored := self._stored) is None or not (create or stored.exists()):
-            yield self._unstored.shelf, self._unstored.learned
-            return
-        with self._writing(stored):
-            if not stored.exists():
-                stored.create(self._memory)
-            with stored.studying(self._memory) as learned:
-                yield stored.shelf or self._unstored.shelf, learned
+    def _writing(self) -> Iterator[Parts]:
+        keeper, self._reading = self._keeper, None
+        with keeper.writing():
+            if latest := keeper.latest():  # another process, or a stopped call, may have changed it
+                self._use(
+                    latest, keeper.name, "It was replaced since it was opened. Open it again."
+                )
+            yield Parts(self._backbone, self._memory, keeper)
 
     def _use(self, memory: Memory, name: str, advice: str) -> None:
         check_fits(memory, self._backbone, name, advice)
@@ -244,3 +315,7 @@ class Model:
     def _check_attached(self) -> None:
         if not self._backbone.attached:
             raise LocasError("This model was detached. Call locas.attach() again.")
+
+
+def _silent(_: StudyProgress) -> None:
+    """The library prints nothing."""

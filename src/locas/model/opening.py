@@ -1,6 +1,6 @@
-"""The three ways to get a `Model`."""
+"""The ways to get a `Model`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 
@@ -10,9 +10,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from locas.backbone.frozen import Backbone
 from locas.backbone.loading import load_pretrained
 from locas.learn.initialisers import new_memory
+from locas.memory.slots import Memory
 from locas.model.arguments import check_fits, check_same_recipe
 from locas.model.facade import Model
+from locas.model.routing import best_read, confidence
 from locas.model.stored import StoredMemory
+from locas.recall.prompts import messages_of
 from locas.recipe import DEFAULT_MODEL, Kind, Recipe, Write, choose_recipe
 
 
@@ -73,8 +76,7 @@ def open(
     memory = stored.current()
     check_same_recipe(name, memory, preset, width=width, kind=kind, write=write)
     with _hooked(*load_pretrained(str(model or memory.model), device, dtype)) as backbone:
-        advice = "Leave out -m" if model else "Name a copy of the original with -m"
-        check_fits(memory, backbone, name, f"{advice}, or start a new memory for this model.")
+        check_fits(memory, backbone, name, _advice(model))
         return Model(backbone, memory.to(backbone.device), stored)
 
 
@@ -87,3 +89,42 @@ def _hooked(hf_model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> It
     except BaseException:
         backbone.detach()
         raise
+
+
+def backbone_for(
+    names: Sequence[str], model: str | None, device: str | None, dtype: str | None
+) -> Backbone:
+    """The one that all those stored memories were made with."""
+    first = StoredMemory(names[0]).current()
+    with _hooked(*load_pretrained(model or first.model, device, dtype)) as backbone:
+        for name in names:
+            advice = f"`locas rebuild {name} -m MODEL` moves a memory to another backbone."
+            check_fits(StoredMemory(name).current(), backbone, name, advice)
+        return backbone
+
+
+def choose(
+    names: Sequence[str], question: str, model: str | None, device: str | None, dtype: str | None
+) -> tuple[str, Model]:
+    """The stored memory that knows: by its sources, or failing that by its own confidence."""
+    keepers = [StoredMemory(name) for name in names]
+    best = best_read(question, [keeper.catalogue.shelf for keeper in keepers])
+    backbones: dict[str, Backbone] = {}
+
+    def opened(keeper: StoredMemory) -> tuple[Backbone, Memory]:
+        memory = keeper.current()
+        if (wanted := model or memory.model) not in backbones:
+            backbones[wanted] = Backbone(*load_pretrained(wanted, device, dtype))
+        check_fits(memory, backbones[wanted], keeper.name, _advice(model))
+        return backbones[wanted], memory.to(backbones[wanted].device)
+
+    rivals = [keepers[number] for number in best] or keepers
+    chosen = rivals[0]
+    if len(rivals) > 1:
+        chosen = max(rivals, key=lambda each: confidence(*opened(each), messages_of(question)))
+    return chosen.name, Model(*opened(chosen), chosen)
+
+
+def _advice(model: object) -> str:
+    first = "Leave out -m" if model else "Name a copy of the original with -m"
+    return f"{first}, or start a new memory for this model."

@@ -1,29 +1,30 @@
-"""Reading into a named memory, with checkpoints that the same call resumes from."""
+"""A named memory in the store: each change is a version, and the same call resumes from it."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
 
 import safetensors.torch
 from safetensors import SafetensorError
-from torch import Tensor
 
+from locas.backbone.fingerprint import same_backbone
+from locas.durable import write_whole
 from locas.errors import LocasError
-from locas.learn.reading import Progress, Reading, Report
+from locas.learn.reading import Reading
 from locas.memory.file import serialise
 from locas.memory.slots import Memory
-from locas.sources.excerpts import Places
-from locas.sources.shelf import Shelf
-from locas.store.catalogue import Source, Summary
+from locas.model.keeper import Innocence, Keeper, State, T
+from locas.store import snapshots
+from locas.store.catalogue import Catalogue, Source
+from locas.store.database import RamDatabase
+from locas.store.folder import WORKSHOP, Folder
+from locas.store.history import Change, Summary
 from locas.store.home import Home
 
-CHECKPOINT_SECONDS = 20.0
 
-
-class StoredMemory:
-    """A name in the store. Its folder appears when the first source is accepted."""
+class StoredMemory(Keeper):
+    """Its folder appears when the first source is accepted."""
 
     def __init__(self, name: str, home: Home | None = None) -> None:
         self.name = name
@@ -38,109 +39,109 @@ class StoredMemory:
         self._found = found
         return found
 
-    def writing(self) -> AbstractContextManager[None]:
-        return self._home.writing(self.name)
-
-    def current(self) -> Memory:
-        _, content = self._home.folder(self.name).weights()
-        return Memory.from_bytes(content, f"The memory {self.name}")
-
-    def create(self, memory: Memory) -> None:
-        self._home.create(self.name, memory.to_bytes(), _summary(memory))
+    @property
+    def folder(self) -> Folder:
+        return self._home.folder(self.name)
 
     @property
-    def shelf(self) -> Shelf | None:
-        return self._home.folder(self.name).catalogue.shelf if self.exists() else None
-
-    def accept(
-        self, memory: Memory, pieces: Iterable[str], about: tuple[str, str | None, Places]
-    ) -> Source:
-        """Keep a source's text, under its name, date and places."""
-        if self.exists():
-            return self._home.folder(self.name).catalogue.accept(pieces, *about)
-        with self._home.creating(self.name, memory.to_bytes(), _summary(memory)) as folder:
-            source = folder.catalogue.accept(pieces, *about)
-        self._found = True
-        return source
+    def catalogue(self) -> Catalogue:
+        return self.folder.catalogue if self.exists() else Catalogue(RamDatabase())
 
     @contextmanager
-    def studying(self, memory: Memory) -> Iterator[Callable[[Sequence[int]], None]]:
-        """A function to give each step's drills to. The caller holds `writing`."""
-        folder, saved = self._home.folder(self.name), time.monotonic()
-        unsaved: list[int] = []
+    def writing(self) -> Iterator[None]:
+        with self._home.writing(self.name):
+            if self.exists():
+                self.folder.sweep()
+            yield
 
-        def commit() -> None:
-            nonlocal saved
-            if unsaved:
-                folder.commit(memory.to_bytes(), _summary(memory), drilled=unsaved)
-            unsaved.clear()
-            saved = time.monotonic()
+    def current(self) -> Memory:
+        return Memory.from_bytes(self.folder.weights()[1], f"The memory {self.name}")
 
-        def learned(drilled: Sequence[int]) -> None:
-            unsaved.extend(drilled)
-            if time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                commit()
+    def latest(self) -> Memory | None:
+        return self.current() if self.exists() else None
 
-        yield learned
-        commit()
+    def create(self, memory: Memory) -> None:
+        self._home.create(self.name, memory.to_bytes(), summary(memory))
 
-    def read(
+    def accept(self, memory: Memory, add: Callable[[Catalogue], T]) -> T:
+        if self.exists():
+            with self.folder.accepting():
+                return add(self.catalogue)
+        with self._home.creating(self.name, memory.to_bytes(), summary(memory)) as folder:
+            added = add(folder.catalogue)
+        self._found = True
+        return added
+
+    def commit(
         self,
         memory: Memory,
-        source: Source,
-        reading: Reading,
-        limit: int | None,
-        progress: Callable[[Progress], None] | None,
-    ) -> Report:
-        """Read what is left of an accepted source. The caller holds `writing`."""
-        folder = self._home.folder(self.name)
-        folder.sweep()
-        if source.finished or (limit is not None and limit < source.tokens):
-            return Report(0, 0.0, [])
-        ids = reading.backbone.tokens.stream(folder.catalogue.text(source.id))
-        if limit == source.tokens:  # nothing to learn, but a kill may have kept it from ending
-            if next(islice(ids, limit, None), None) is None:
-                folder.commit(
-                    memory.to_bytes(), _summary(memory), replace(source, finished=True), None
+        event: str,
+        change: Change | None = None,
+        source: Source | None = None,
+        resume: Callable[[], State] | None = None,
+    ) -> None:
+        self.folder.commit(
+            memory.to_bytes(),
+            summary(memory),
+            event,
+            change,
+            source=source.id if source else None,
+            resume=serialise(resume()) if resume else None,
+        )
+
+    def resume_state(self, source: Source) -> State | None:
+        """A damaged resume file costs only exactness: the place is in the catalogue."""
+        content = self.folder.resume_state(source)
+        try:
+            return None if content is None else safetensors.torch.load(content)
+        except SafetensorError:
+            return None
+
+    def innocent_of(self, memory: Memory, sources: Collection[int]) -> Innocence:
+        folder = self.folder
+        numbers = [version.id for version in folder.history.innocent_of(sources)]
+        for number in numbers:
+            found = Memory.from_bytes(folder.weights_of(number), f"Version {number} of {self.name}")
+            if same_backbone(found.fingerprint, memory.fingerprint):
+                return Innocence(
+                    replace(found, model=memory.model), folder.history.state(number), numbers
                 )
-            return Report(0, 0.0, [])
-        if source.tokens:
-            reading.resume(ids, source.tokens, _tensors(folder.resume_state(source)))
-        saved = stepped = time.monotonic()
-
-        def commit(finished: bool, resume: bytes | None) -> None:
-            so_far = replace(
-                source, tokens=reading.place, loss=source.loss + reading.loss, finished=finished
+        # A store of format 1 didn't keep its first weights.
+        if memory.tokens > sum(source.tokens for source in folder.catalogue.sources(True)):
+            raise LocasError(
+                f"{self.name} began as a file, whose weights are no longer kept apart. "
+                "`locas rebuild` relearns it from its stored sources alone."
             )
-            folder.commit(memory.to_bytes(), _summary(memory), so_far, resume)
+        parts = memory.model, memory.fingerprint, memory.activation, memory.recipe, memory.kind
+        return Innocence(Memory.empty(*parts), snapshots.NOTHING, numbers)
 
-        def after_chunk(now: Progress) -> None:
-            nonlocal saved, stepped
-            clock = time.monotonic()
-            if clock + (clock - stepped) - saved >= CHECKPOINT_SECONDS:  # by the next chunk's end
-                commit(False, serialise(reading.state()))
-                saved = time.monotonic()
-            if progress is not None:
-                progress(now)
-            stepped = time.monotonic()
-
-        report = reading.run(ids, limit, after_chunk)
-        commit(next(ids, None) is None, None)
-        return report
+    @contextmanager
+    def aside(self, purpose: str, prepare: Callable[[Keeper], None]) -> Iterator["StoredMemory"]:
+        """The copy outlasts a kill, and the same purpose goes on with it."""
+        home, stamp = Home(self.folder.path / WORKSHOP), self.folder.stamp()
+        other, mark = StoredMemory(self.name, home), home.path / "purpose"
+        wanted = f"{purpose} {stamp}".encode()
+        if fresh := not mark.exists() or mark.read_bytes() != wanted:
+            shutil.rmtree(home.path, ignore_errors=True)
+            with home.building(self.name) as path:
+                self.folder.copy_to(path)
+        with other.writing():
+            if fresh:
+                prepare(other)
+                write_whole(mark, wanted)
+            yield other
+        self.folder.adopt(other.folder, stamp)
 
     def return_to_end(self, reading: Reading) -> None:
         """Put a new `reading` where the memory's last one stopped, if it had one."""
-        if not self.exists():
-            return
-        catalogue = self._home.folder(self.name).catalogue
-        last = catalogue.last_read()
-        for source in catalogue.sources():
-            if source.id == last:
-                ids = reading.backbone.tokens.stream(catalogue.text(source.id))
+        last = self.folder.history.last_read() if self.exists() else None
+        for source in self.catalogue.sources():
+            if source.id == last and source.tokens:
+                ids = reading.backbone.tokens.stream(self.catalogue.text(source.id))
                 reading.resume(ids, source.tokens, None)
 
 
-def _summary(memory: Memory) -> Summary:
+def summary(memory: Memory) -> Summary:
     return Summary(
         model=memory.model,
         preset=memory.recipe.name,
@@ -149,12 +150,6 @@ def _summary(memory: Memory) -> Summary:
         layers=len(memory.layers),
         parameters=memory.parameters,
         tokens=memory.tokens,
+        studied=memory.studied,
+        budget=memory.recipe.budget,
     )
-
-
-def _tensors(content: bytes | None) -> dict[str, Tensor] | None:
-    """A damaged resume file costs only exactness: the place is in the catalogue."""
-    try:
-        return None if content is None else safetensors.torch.load(content)
-    except SafetensorError:
-        return None

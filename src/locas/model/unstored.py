@@ -1,29 +1,76 @@
-"""The sources of a memory that is not stored, kept in RAM for retrieval and study."""
+"""The sources of a memory that is not stored, kept in RAM for retrieval, study and forgetting."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 from locas.learn.reading import Progress, Reading, Report
-from locas.sources.excerpts import Places
-from locas.sources.shelf import Shelf
-from locas.store.catalogue import RamCatalogue
+from locas.memory.slots import Memory
+from locas.model.keeper import Innocence, Keeper, State, T
+from locas.store import snapshots
+from locas.store.catalogue import Catalogue, Label, Source, record
+from locas.store.database import RamDatabase
+from locas.store.history import Change
 
 
-class Unstored:
-    def __init__(self) -> None:
-        self._catalogue = RamCatalogue()
-        self.shelf: Shelf = self._catalogue.shelf
+class Unstored(Keeper):
+    """Of the weights, it keeps only those from before any of its sources."""
+
+    name = "This memory"
+
+    def __init__(self, origin: Memory) -> None:
+        self._origin, self._catalogue = copy.copy(origin), Catalogue(RamDatabase())
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self._catalogue
+
+    def writing(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def latest(self) -> None:
+        return None
+
+    def accept(self, memory: Memory, add: Callable[[Catalogue], T]) -> T:
+        return add(self._catalogue)
+
+    def commit(
+        self,
+        memory: Memory,
+        event: str,
+        change: Change | None = None,
+        source: Source | None = None,
+        resume: Callable[[], State] | None = None,
+    ) -> None:
+        if change is not None:
+            with self._catalogue.database.connect("write") as database:
+                change(database)
+
+    def resume_state(self, source: Source) -> None:
+        return None
+
+    def innocent_of(self, memory: Memory, sources: Collection[int]) -> Innocence:
+        return Innocence(copy.copy(self._origin), snapshots.NOTHING)
+
+    @contextmanager
+    def aside(self, purpose: str, prepare: Callable[[Keeper], None]) -> Iterator[Keeper]:
+        other = Unstored(self._origin)
+        other.catalogue.database.replace_with(self._catalogue.database)
+        prepare(other)
+        yield other
+        self._catalogue = other.catalogue
 
     def read(
         self,
         pieces: Iterable[str],
-        about: tuple[str, str | None, Places],
+        label: Label,
         reading: Reading,
         limit: int | None,
         progress: Callable[[Progress], None] | None,
     ) -> Report:
-        """Text is kept as it is taken, since `pieces` may never end. `about` is its name, its
-        date and its places."""
+        """Text is kept as it is taken, since `pieces` may never end."""
         taken: list[str] = []
 
         def noted() -> Iterator[str]:
@@ -36,11 +83,10 @@ class Unstored:
             report = reading.run(reading.backbone.tokens.stream(noted()), limit, progress)
             finished = reading.place != limit
         finally:
-            if reading.place:
-                source = self._catalogue.accept(taken, *about)
-                if reading.place >= source.tokens:
-                    self._catalogue.record(replace(source, tokens=reading.place, finished=finished))
+            if (
+                reading.place
+                and reading.place >= (source := self._catalogue.accept(taken, label)).tokens
+            ):
+                now = replace(source, tokens=reading.place, finished=finished)
+                self.commit(self._origin, "read", partial(record, source=now, drilled=()))
         return report
-
-    def learned(self, drilled: Sequence[int]) -> None:
-        self._catalogue.record(None, drilled)

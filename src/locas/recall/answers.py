@@ -1,17 +1,21 @@
 """Turns a question into a prompt, and the model's tokens into an answer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from locas.backbone.frozen import Backbone
+from locas.backbone.frozen import Backbone, Beside
 from locas.backbone.tokens import Tokens
 from locas.errors import LocasError
+from locas.memory.slots import Memory
 from locas.recall.generation import check_sampling, generate
 from locas.recall.prompts import Question, messages_of, prompt_for
 from locas.recall.thoughts import spoken
 from locas.sources.excerpts import Excerpt
+from locas.sources.relevance import quotes
 from locas.sources.shelf import Messages, Shelf
 
 EXCERPTS = 3  # the most in one prompt
+OPEN_BOOK = 0.5  # the strength of a studied memory beside them
 
 
 class Answer:
@@ -56,29 +60,37 @@ def answer(
             f"{backbone.positions:,}. Shorten it, or have the memory read the long part."
         )
     window = backbone.window(backbone.positions)
-    ids = generate(backbone, window, prompt, max_tokens, temperature)
-    return Answer(_reply(backbone.tokens, ids, prompt), excerpts)
+    with backbone.adding(strength_beside(backbone.beside, bool(excerpts))):
+        ids = generate(backbone, window, prompt, max_tokens, temperature)
+    return Answer(reply_pieces(backbone.tokens, ids, prompt), excerpts)
 
 
 def open_book_prompt(
-    backbone: Backbone, messages: Messages, shelf: Shelf | None
+    backbone: Backbone, messages: Messages, shelf: Shelf | None, limit: int | None = None
 ) -> tuple[list[int], list[Excerpt]]:
     """With as many of the excerpts that bear on the last message as fit."""
     last = messages[-1]
     excerpts = shelf.search(last["content"], EXCERPTS) if shelf and last["role"] == "user" else []
     while True:
-        prompt = prompt_for(backbone.tokens, messages, excerpts)
-        if not excerpts or len(prompt) <= backbone.positions * 7 // 8:
+        prompt = prompt_for(backbone.tokens, messages, quotes(last["content"], excerpts))
+        if not excerpts or len(prompt) <= (limit or backbone.positions) * 7 // 8:
             return prompt, excerpts
         excerpts.pop()
 
 
+def strength_beside(beside: Beside | None, excerpts: bool) -> Beside | None:
+    """At full strength, a studied memory recites what it knows in place of reading the prompt."""
+    if excerpts and isinstance(beside, Memory) and beside.studied:
+        return replace(beside, scales=OPEN_BOOK * beside.scales)
+    return beside
+
+
 def reply_text(tokens: Tokens, ids: list[int], prompt: list[int]) -> str:
     """What `answer` makes of the same generated tokens."""
-    return "".join(_reply(tokens, ids, prompt))
+    return "".join(reply_pieces(tokens, ids, prompt))
 
 
-def _reply(tokens: Tokens, ids: Iterable[int], prompt: list[int]) -> Iterator[str]:
+def reply_pieces(tokens: Tokens, ids: Iterable[int], prompt: list[int]) -> Iterator[str]:
     # A base model goes on to invent the next question, so its answer is one line.
     pieces = spoken(tokens.decode_stream(ids, after=prompt))
     return _trimmed(pieces, one_line=not tokens.has_chat_template)
@@ -97,3 +109,20 @@ def _trimmed(pieces: Iterable[str], one_line: bool) -> Iterator[str]:
             held, begun = held[len(text) :], True
         if ended:
             return
+
+
+def until(pieces: Iterable[str], stops: Sequence[str]) -> Generator[str, None, bool]:
+    """The text before the first stop sequence. It returns whether there was one."""
+    held, stops = "", [stop for stop in stops if stop]
+    for piece in pieces:
+        held += piece
+        if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
+            yield held[: min(found)]
+            return True
+        # What may be the start of one waits for the next piece.
+        begun = (n for n in range(len(held)) if any(stop.startswith(held[n:]) for stop in stops))
+        safe = next(begun, len(held))
+        yield held[:safe]
+        held = held[safe:]
+    yield held
+    return False

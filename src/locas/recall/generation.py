@@ -39,7 +39,7 @@ def generate(
 
 def pick(logits: Tensor, temperature: float, generator: torch.Generator | None = None) -> list[int]:
     """A token for each row of logits."""
-    if temperature == 0:
+    if temperature < 1e-6:
         return logits.argmax(1).tolist()
     chances = ((logits - logits.amax(1, keepdim=True)) / temperature).softmax(1)
     return torch.multinomial(chances.cpu(), 1, generator=generator)[:, 0].tolist()

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from locas.backbone.tokens import Tokens
 from locas.errors import LocasError, require_text
 from locas.recall.thoughts import CLOSE, OPEN
-from locas.sources.excerpts import Excerpt
 from locas.sources.shelf import Messages
 
 Question = str | Sequence[Mapping[str, str]]
@@ -30,12 +29,9 @@ def messages_of(question: Question) -> Messages:
     return [dict(message) for message in messages]
 
 
-def prompt_for(tokens: Tokens, messages: Messages, excerpts: Sequence[Excerpt] = ()) -> list[int]:
-    """Excerpts, given best first, go in front of the last message, with the best nearest to it."""
-    quoted = "".join(
-        f"Date: {each.date}\n{each.text}\n\n" if each.date else f"{each.text}\n\n"
-        for each in reversed(excerpts)
-    )
+def prompt_for(tokens: Tokens, messages: Messages, quotes: Sequence[str] = ()) -> list[int]:
+    """The quotes go in front of the last message."""
+    quoted = "".join(f"{quote}\n\n" for quote in quotes)
     *earlier, last = messages
     if not tokens.has_chat_template:
         lines = [_LABELS[message["role"]] + message["content"] for message in messages]

@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from locas.report.tables import Result
 
@@ -106,6 +106,26 @@ def _recall(result: Result) -> Iterator[Drawing]:
         yield "effort", "Recall against the effort of study", figure
 
 
+def _lifelong(result: Result) -> Iterator[Drawing]:
+    figure, (recall, drift, capacity) = _figure(3)
+    for method, colour in (("sequence", _COLOURS[0]), ("plain", _BASELINES["temp-lora"])):
+        if steps := [row for row in result["steps"] if row["method"] == method]:
+            counts, recalls = [len(row["texts"]) for row in steps], [row["recall"] for row in steps]
+            recall.plot(counts, recalls, "o-", color=colour, label=method)
+            drift.plot(counts, [max(row["drift"].values()) for row in steps], "o-", color=colour)
+            capacity.plot(
+                [row["words"] / row["slots"] for row in steps], recalls, "o", color=colour
+            )
+    recall.axhline(result["rows"][0]["recall"], color="#777777", linestyle=":", label="alone")
+    recall.set(xlabel="Texts learned", ylabel="Recall of all so far (points)", ylim=(0, None))
+    drift.set(xlabel="Texts learned", ylabel="Drift (nats a token)", ylim=(0, None))
+    capacity.set(xlabel="Words for each slot", ylabel="Recall (points)", ylim=recall.get_ylim())
+    for axes in (recall, drift):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    recall.legend()
+    yield "capacity", "Recall and drift as texts are added, and the capacity curve", figure
+
+
 def _position(rows: Sequence[Row], caption: str) -> Drawing:
     figure, (axes,) = _figure()
     lines = [
@@ -121,7 +141,7 @@ def _position(rows: Sequence[Row], caption: str) -> Drawing:
 
 def _cost(rows: Sequence[Row], gains: Sequence[Row]) -> Figure:
     figure, panels = _figure(2, sharey=True)
-    marks = {}
+    marks: dict[str, Any] = {}
     costs = (("parameters", "Parameters"), ("relative_time", "Time (truncation is 1)"))
     for axes, (key, label) in zip(panels, costs, strict=True):
         for row, gain, (colour, style) in zip(rows, gains, _looks(rows), strict=True):
@@ -174,5 +194,6 @@ _PLOTS: dict[str, Callable[[Result], Iterator[Drawing]]] = {
     "locomo": _locomo,
     "mmlu": _mmlu,
     "recall": _recall,
+    "lifelong": _lifelong,
     "memory": _memory,
 }

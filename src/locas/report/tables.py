@@ -11,6 +11,7 @@ TITLES = {
     "locomo": "Questions about long dialogues",
     "mmlu": "What reading does to other knowledge",
     "recall": "Questions about what was read",
+    "lifelong": "Learning one text after another",
     "memory": "A memory on a text",
 }
 _INTERVALS = "Brackets hold 95% paired bootstrap intervals."
@@ -179,6 +180,39 @@ def _recall(result: Result) -> Iterator[Table]:
     )
 
 
+def _lifelong(result: Result) -> Iterator[Table]:
+    yield Table(
+        "Closed-book recall",
+        ["Method", "Recall", "Of alone", "Over alone", "Parameters", "Drift: text", "Chat"],
+        [
+            [
+                row["method"],
+                figure(row["recall"], ".1f"),
+                figure(row["share_of_alone"], ".0f", "%"),
+                interval(row["over_alone"], 1),
+                figure(row["parameters"], ","),
+                *(figure(row["drift"][kind], ".3f") for kind in ("text", "chat")),
+            ]
+            for row in result["rows"]
+        ],
+        "Recall is the share of answers that contain the gold one, in points above a memory of "
+        f"another text. Alone is each text in a memory of its own. {_INTERVALS}",
+    )
+    names = result["config"]["texts"]
+    rows = [(row["method"], row) for row in result["rows"]]
+    rows += [
+        (f"{row['method']}, after {len(row['texts'])}", row)
+        for row in result["steps"]
+        if len(row["texts"]) < len(names)
+    ]
+    cells = [(label, dict(zip(row["texts"], row["recalls"], strict=True))) for label, row in rows]
+    yield Table(
+        "Of each text",
+        ["Method", *(name[:12] for name in names)],
+        [[label, *(figure(own.get(n), ".0f") for n in range(len(names)))] for label, own in cells],
+    )
+
+
 def _memory(result: Result) -> Iterator[Table]:
     config, (row,) = result["config"], result["rows"]
     perplexities = [figure(row[name], ".2f") for name in ("bare_perplexity", "perplexity")]
@@ -197,5 +231,6 @@ _TABLES: dict[str, Callable[[Result], Iterator[Table]]] = {
     "locomo": _locomo,
     "mmlu": _mmlu,
     "recall": _recall,
+    "lifelong": _lifelong,
     "memory": _memory,
 }

@@ -2,6 +2,7 @@
 
 import posixpath
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -18,12 +19,14 @@ _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # a member's flags
 class Archive:
     """Parts are found whatever their case, as they are by the programs that write them."""
 
-    def __init__(self, name: str, file: ZipFile) -> None:
+    def __init__(self, name: str, file: ZipFile, wanted: Sequence[str] | None = None) -> None:
+        """Only the `wanted` parts count toward the limit, if they are known."""
         self.name = name
         self._file = file
         self._members = {_key(_member_name(member)): member for member in file.infolist()}
         self._unpacked = 0
-        self._check_size(sum(member.file_size for member in file.infolist()))
+        members = file.infolist() if wanted is None else map(file.getinfo, wanted)
+        self._check_size(sum(member.file_size for member in members))
 
     def __contains__(self, part: str) -> bool:
         return _key(part) in self._members

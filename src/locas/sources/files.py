@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import stat
 import sys
 import tempfile
@@ -9,17 +10,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 from typing import IO, BinaryIO
 
 from locas.errors import LocasError
+from locas.sources import chats
 from locas.sources.encodings import check_not_binary, choose_encoding
 from locas.sources.extraction import extract
 from locas.sources.folders import walk
 from locas.sources.formats import format_of, is_wanted
+from locas.sources.turns import Turn, sittings
 
 MAX_INPUT_BYTES = 256 * 2**20
-STDIN = "-"
+STDIN, STDIN_NAME = "-", "stdin"
 _PIECE = 2**16
 _REASONS_SHOWN = 10
 
@@ -36,6 +40,7 @@ class TextFile:
     path: Path
     encoding: str
     places: tuple[tuple[int, str], ...] = ()
+    turns: tuple[Turn, ...] = field(default=(), repr=False)  # if it is chat history
 
     def __iter__(self) -> Iterator[str]:
         try:
@@ -75,6 +80,25 @@ def checked_inputs(arguments: Sequence[str], encoding: str | None = None) -> Ite
         yield checker.inputs
 
 
+@contextmanager
+def documents(*paths: str | PathLike[str], encoding: str | None = None) -> Iterator[list[TextFile]]:
+    """The texts of files and folders, for `Model.read`. It is an error if any can't be read."""
+    with checked_inputs([os.fspath(path) for path in paths], encoding) as inputs:
+        if inputs.unreadable:
+            raise LocasError("\n".join(inputs.unreadable[:_REASONS_SHOWN]))
+        yield inputs.files
+
+
+@contextmanager
+def uploaded(name: str, stream: BinaryIO) -> Iterator[TextFile]:
+    """One file's text. Its name is only a label, of which the ending helps to tell its format."""
+    suffix = Path(name).suffix if re.fullmatch(r"\.[A-Za-z0-9]{1,9}", Path(name).suffix) else ""
+    with ExitStack() as cleanup:
+        checker = _Checker(None, cleanup)
+        checker.add_stream(name, stream, suffix)
+        yield checker.inputs.files[0]
+
+
 def plain_text(path: Path) -> str:
     """All of one data file, in whatever encoding it has."""
     name = _storable(str(path))
@@ -94,7 +118,7 @@ class _Checker:
     def add(self, argument: str) -> None:
         path = Path(argument)
         if argument == STDIN:
-            self._add_file("stdin", self._spool(sys.stdin.buffer))
+            self.add_stream(STDIN_NAME, sys.stdin.buffer)
         elif not argument or not path.exists():
             raise LocasError(f"There is no file or folder at {argument!r}.")
         elif path.is_file():
@@ -103,14 +127,16 @@ class _Checker:
             self._add_folder(_storable(argument), path)
         else:
             with path.open("rb") as pipe:
-                self._add_file(_storable(argument), self._spool(pipe))
+                self.add_stream(_storable(argument), pipe)
 
     def _add_folder(self, name: str, folder: Path) -> None:
         before = len(self.inputs.files)
         reasons: list[str] = []
         for path in walk(folder, lambda path, error: reasons.append(_cant_read(str(path), error))):
             try:
-                if stat.S_ISREG(path.stat().st_mode) and is_wanted(path):
+                if stat.S_ISREG(path.stat().st_mode) and (
+                    is_wanted(path) or chats.may_be_chats(path)
+                ):
                     self._add_file(_storable(str(path)), path)
                 else:
                     self.inputs.passed_over.append(_storable(str(path)))
@@ -130,6 +156,8 @@ class _Checker:
         raise LocasError("\n  ".join([f"Nothing in {name} can be read:", *reasons]))
 
     def _add_file(self, name: str, path: Path) -> None:
+        if chats.may_be_chats(path) and self._add_chats(name, path):
+            return
         size = _check_size(name, path)
         kind = format_of(path)
         if kind == "text" or size == 0:
@@ -146,15 +174,32 @@ class _Checker:
         self.inputs.files.append(TextFile(name, Path(copy.name), "utf-8", tuple(document.places)))
         self.inputs.warnings.extend(document.warnings)
 
-    def _spool(self, stream: BinaryIO) -> Path:
-        """Copy a pipe, to just past the size limit, so that it can be read more than once."""
+    def _add_chats(self, name: str, path: Path) -> bool:
+        with path.open("rb") as file:
+            zipped = file.read(2) == b"PK"
+        if zipped:  # most of which may be pictures, so its own size doesn't count
+            turns: list[Turn] | None = chats.turns_in_zip(name, path)
+        else:
+            _check_size(name, path)
+            turns = chats.turns_in(name, "".join(_checked_text(name, path, self._encoding)))
+        if turns is None:
+            return False
+        if not turns:
+            raise LocasError(f"{name} is empty: none of its conversations has any text.")
         with self._temporary() as copy:
+            copy.writelines(f"{sitting.text}\n".encode() for sitting in sittings(turns))
+        self.inputs.files.append(TextFile(name, Path(copy.name), "utf-8", turns=tuple(turns)))
+        return True
+
+    def add_stream(self, name: str, stream: BinaryIO, suffix: str = "") -> None:
+        """It is copied, to just past the size limit, so that it can be read more than once."""
+        with self._temporary(suffix) as copy:
             while copy.tell() <= MAX_INPUT_BYTES and (block := stream.read(_PIECE)):
                 copy.write(block)
-        return Path(copy.name)
+        self._add_file(name, Path(copy.name))
 
-    def _temporary(self) -> IO[bytes]:
-        return tempfile.NamedTemporaryFile(dir=self._scratch, delete=False)
+    def _temporary(self, suffix: str = "") -> IO[bytes]:
+        return tempfile.NamedTemporaryFile(dir=self._scratch, suffix=suffix, delete=False)
 
     @cached_property
     def _scratch(self) -> str:

@@ -75,3 +75,11 @@ def size(text: str) -> int:
 def has_spaces(text: str) -> bool:
     """Whether most of it is in a script that puts spaces between words."""
     return size(text) < 2 * len(text)
+
+
+def is_question(sentence: str) -> bool:
+    """With its mark, or typed in haste without any."""
+    hasty = re.match(
+        r"(what|who|where|which|why|how)('s| is| are| do| did| was)\b.*\w$", sentence, re.I
+    )
+    return bool(hasty) or sentence.rstrip("\"'”’)!").endswith(("?", "？"))

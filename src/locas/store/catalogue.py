@@ -1,72 +1,40 @@
-"""A memory's SQLite file: its sources, their text, and which version of the weights is current."""
+"""A memory's sources: their text, and how far each has been learned."""
 
 import hashlib
 import json
-import sqlite3
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any, Literal
+from difflib import get_close_matches
+from pathlib import PurePath
+from sqlite3 import Connection
+from typing import Any
 
 from locas.errors import LocasError
 from locas.sources.excerpts import Places
-from locas.store import shelf
+from locas.sources.shelf import GIVEN, Drill
+from locas.sources.turns import Turn, sittings
+from locas.store import index, shelf
+from locas.store.database import Database
+from locas.store.snapshots import WHOLE
 
-FORMAT_VERSION = 2
 _PASSAGE = 2**14  # characters in a row of `passages`
-
-# As in version 1. A new catalogue gets the rest as an old one does, from `_upgrade`.
-_SCHEMA = """
-PRAGMA journal_mode = WAL;
-CREATE TABLE sources (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    name TEXT NOT NULL,
-    date TEXT,
-    added TEXT NOT NULL,
-    digest TEXT UNIQUE,
-    tokens INTEGER NOT NULL DEFAULT 0,
-    loss REAL NOT NULL DEFAULT 0,
-    finished INTEGER NOT NULL DEFAULT 0
-);
-CREATE TABLE passages (
-    source INTEGER NOT NULL REFERENCES sources,
-    position INTEGER NOT NULL,
-    text TEXT NOT NULL,
-    PRIMARY KEY (source, position)
-);
-CREATE TABLE versions (
-    id INTEGER PRIMARY KEY,
-    created TEXT NOT NULL,
-    source INTEGER REFERENCES sources,
-    summary TEXT NOT NULL
-);
-PRAGMA user_version = 1;
-"""
-_SOURCE = "SELECT id, name, date, added, tokens, loss, finished FROM sources"
+_SOURCE = (
+    "SELECT id, name, date, added, tokens, loss, goal, finished, active, pinned, queued "
+    "FROM sources"
+)
+_AMONG = "IN (SELECT value FROM json_each(?))"
 
 
 @dataclass(frozen=True)
-class Summary:
-    """What `list` and `show` say of a version, without opening its weights."""
+class Label:
+    """What is known of a text besides its words."""
 
-    model: str
-    preset: str
-    width: int
-    layers: int
-    parameters: int
-    tokens: int
-    kind: str = "glu"
-
-
-@dataclass(frozen=True)
-class Version:
-    id: int
-    created: str
-    source: int | None  # the source whose reading made it
-    summary: Summary
+    name: str
+    date: str | None = None
+    places: Places = ()
+    replaces: bool = False  # whether it is the new version of any source with that name
+    queued: bool = False  # whether it waits to be read and studied
 
 
 @dataclass(frozen=True)
@@ -77,50 +45,49 @@ class Source:
     added: str
     tokens: int  # learned so far
     loss: float  # summed over those tokens
+    goal: int  # the tokens that are owed, counted from its start
     finished: bool
+    active: bool  # and not replaced or rolled back
+    pinned: bool
+    queued: bool
+
+    @property
+    def owed(self) -> bool:
+        """Whether some of it waits to be read."""
+        return not self.finished and self.goal > self.tokens
 
 
 class Catalogue:
-    """Each method is one transaction on a connection of its own."""
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.shelf = shelf.SqlShelf(database)
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.shelf = shelf.SqlShelf(self._connect)
+    def sources(self, inactive: bool = False) -> list[Source]:
+        with self.database.connect() as database:
+            rows = database.execute(f"{_SOURCE} WHERE active OR ? ORDER BY id", (inactive,))
+            return [_source(row) for row in rows]
 
-    def create(self) -> None:
-        with self._connect("create") as database:
-            database.executescript(_SCHEMA)
-            _upgrade(database)
-
-    def copy_to(self, path: Path) -> None:
-        with self._connect() as database, closing(sqlite3.connect(path)) as copy:
-            database.backup(copy)
-
-    def current(self) -> Version:
-        with self._connect() as database:
-            *fields, summary = database.execute(
-                "SELECT id, created, source, summary FROM versions ORDER BY id DESC LIMIT 1"
-            ).fetchone()
-        number, created, source = fields
-        return Version(number, created, source, Summary(**json.loads(summary)))
-
-    def last_read(self) -> int | None:
-        """The source that the memory learned from last."""
-        with self._connect() as database:
-            row = database.execute(
-                "SELECT source FROM versions WHERE source IS NOT NULL ORDER BY id DESC LIMIT 1"
-            ).fetchone()
-        return row[0] if row else None
-
-    def sources(self) -> list[Source]:
-        with self._connect() as database:
-            return [_source(row) for row in database.execute(f"{_SOURCE} ORDER BY id")]
+    def named(self, name: str) -> list[int]:
+        """The sources with that name or path, and their earlier versions."""
+        sources = self.sources(inactive=True)
+        if not sources:
+            raise LocasError("The memory has no sources. One that came from a file never has.")
+        found = [each.id for each in sources if each.name == name] or [
+            each.id for each in sources if name and PurePath(each.name) == PurePath(name)
+        ]
+        if not found:
+            names = list(dict.fromkeys(each.name for each in sources))
+            likely = get_close_matches(name, names, 5, 0)
+            raise LocasError(
+                f"There is no source named {name!r}. The nearest: {', '.join(likely)}."
+            )
+        return found
 
     def text(self, source: int) -> Iterator[str]:
         """A source's text. No transaction stays open between pieces."""
         position = 0
         while True:
-            with self._connect() as database:
+            with self.database.connect() as database:
                 row = database.execute(
                     "SELECT text FROM passages WHERE source = ? AND position = ?",
                     (source, position),
@@ -130,114 +97,59 @@ class Catalogue:
             yield row[0]
             position += len(row[0])
 
-    def accept(
-        self, pieces: Iterable[str], name: str, date: str | None, places: Places = ()
-    ) -> Source:
+    def accept(self, pieces: Iterable[str], label: Label) -> Source:
         """Keep a source's text. Text that is already here, under any name, is that source."""
-        with self._connect("write") as database:
-            new = database.execute(
-                "INSERT INTO sources (name, date, added) VALUES (?, ?, ?)", (name, date, _now())
-            ).lastrowid
-            hashed, position = hashlib.sha256(), 0
-            for passage in _passages(pieces):
-                database.execute("INSERT INTO passages VALUES (?, ?, ?)", (new, position, passage))
-                hashed.update(passage.encode())
-                position += len(passage)
-            digest = hashed.hexdigest()
-            if database.execute("SELECT 1 FROM sources WHERE digest = ?", (digest,)).fetchone():
-                database.rollback()
-            else:
-                database.execute("UPDATE sources SET digest = ? WHERE id = ?", (digest, new))
-                _index(database, new, places)
-            return _source(database.execute(f"{_SOURCE} WHERE digest = ?", (digest,)).fetchone())
+        with self.database.connect("write") as database:
+            return _accept(database, pieces, label)
 
-    def add_version(
-        self, number: int, summary: Summary, source: Source | None, drilled: Sequence[int] = ()
-    ) -> None:
-        """Make a version current, with what it learned: `source` so far, or passes over drills."""
-        with self._connect("write") as database:
-            _record(database, source, drilled)
-            database.execute(
-                "INSERT INTO versions VALUES (?, ?, ?, ?)",
-                (number, _now(), source.id if source else None, json.dumps(asdict(summary))),
+    def accept_turns(self, turns: Sequence[Turn], name: str, queued: bool) -> list[Source]:
+        """Keep the turns that are new, as a source for each conversation on each day."""
+        with self.database.connect("write") as database:
+            database.execute("BEGIN IMMEDIATE")
+            seen = (
+                "SELECT 1 FROM turns LEFT JOIN sources ON id = source "
+                "WHERE turns.digest = ? AND (active OR source IS NULL)"
             )
+            new = [
+                t for t in turns if t.fresh or not database.execute(seen, (t.digest,)).fetchone()
+            ]
+            accepted = []
+            for sitting in sittings(new):
+                label = Label(name, sitting.date, sitting.places, queued=queued)
+                accepted.append(source := _accept(database, [sitting.text], label))
+                database.execute("UPDATE sources SET goal = ? WHERE id = ?", (WHOLE, source.id))
+                # A live turn's digest outlasts its source, or a resent history would undo a forget.
+                owners = [(t.digest, None if t.live else source.id) for t in sitting.turns]
+                database.executemany("INSERT OR REPLACE INTO turns VALUES (?, ?)", owners)
+            return accepted
 
-    def _open(self, mode: str) -> sqlite3.Connection:
-        """Even a reader makes files beside a WAL database, which a full disk refuses. With no
-        log to replay, the database alone is whole, so a reader then takes it as it is."""
-        uri = self.path.absolute().as_uri()
-        address = f"{uri}?mode={'rwc' if mode == 'create' else 'rw'}"
-        database = sqlite3.connect(address, uri=True, timeout=30)
-        try:
-            database.execute("PRAGMA user_version")
-        except sqlite3.Error as error:
-            database.close()
-            log = Path(f"{self.path}-wal")
-            if mode != "read" or not _no_room(error) or (log.exists() and log.stat().st_size):
-                raise
-            return sqlite3.connect(f"{uri}?immutable=1", uri=True)
-        return database
+    def accept_examples(self, drills: Sequence[Drill], label: Label) -> None:
+        """The user's own drills are a source too, with nothing to read."""
+        digest = hashlib.sha256(json.dumps([(d.messages, d.reply) for d in drills]).encode())
+        with self.database.connect("write") as database:
+            new = _insert(database, label)
+            if (number := _settle(database, new, digest.hexdigest())) == new:
+                for count, drill in enumerate(drills, 1):
+                    text = f"{drill.messages[-1]['content']}\n{drill.reply}"
+                    excerpt = index.add_excerpt(database, new, f"example {count}", text)
+                    shelf.add_drills(database, excerpt, 0, GIVEN, [drill])
+                database.execute("UPDATE sources SET finished = 1 WHERE id = ?", (new,))
+            _supersede(database, number, label)
 
-    @contextmanager
-    def _connect(
-        self, mode: Literal["read", "write", "create"] = "read"
-    ) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(self._open(mode)) as database, database:
-                (version,) = database.execute("PRAGMA user_version").fetchone()
-                if version > FORMAT_VERSION:
-                    raise LocasError(
-                        f"{self.path.parent.name} was stored by a newer Locas (store format "
-                        f"{version}; this one reads up to {FORMAT_VERSION}). Upgrade Locas."
-                    )
-                database.execute("PRAGMA synchronous = FULL")
-                if 0 < version < FORMAT_VERSION:
-                    _upgrade(database)
-                yield database
-        except sqlite3.Error as error:
-            advice = " Check that the disk has room. Nothing was lost." if _no_room(error) else ""
-            raise LocasError(f"Can't use {self.path}: {error}.{advice}") from error
+    def set_pinned(self, sources: Collection[int], pinned: bool) -> None:
+        self._set("pinned", pinned, sources)
 
+    def set_queued(self, sources: Collection[int], queued: bool) -> None:
+        self._set("queued", queued, sources)
 
-class RamCatalogue(Catalogue):
-    """That of a memory which is not stored. It has no versions, and lasts as long as its model."""
-
-    def __init__(self) -> None:
-        super().__init__(Path())
-        self._database = sqlite3.connect(":memory:", check_same_thread=False)
-        weakref.finalize(self, self._database.close)
-        self.create()
-
-    def record(self, source: Source | None, drilled: Sequence[int] = ()) -> None:
-        with self._database:
-            _record(self._database, source, drilled)
-
-    @contextmanager
-    def _connect(self, mode: str = "read") -> Iterator[sqlite3.Connection]:
-        with self._database:
-            yield self._database
+    def _set(self, column: str, value: bool, sources: Collection[int]) -> None:
+        with self.database.connect("write") as database:
+            among = json.dumps(list(sources))
+            database.execute(f"UPDATE sources SET {column} = ? WHERE id {_AMONG}", (value, among))
 
 
-def _upgrade(database: sqlite3.Connection) -> None:
-    """From version 1, in one transaction: index the text that is there."""
-    database.execute("BEGIN IMMEDIATE")
-    if database.execute("PRAGMA user_version").fetchone() == (1,):  # or another process just has
-        for statement in shelf.TABLES:
-            database.execute(statement)
-        for (source,) in database.execute("SELECT id FROM sources").fetchall():
-            _index(database, source, ())
-        database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-    database.commit()
-
-
-def _index(database: sqlite3.Connection, source: Any, places: Places) -> None:
-    rows = database.execute(
-        "SELECT text FROM passages WHERE source = ? ORDER BY position", (source,)
-    )
-    shelf.index(database, source, (text for (text,) in rows), places)
-
-
-def _record(database: sqlite3.Connection, source: Source | None, drilled: Sequence[int]) -> None:
+def record(database: Connection, source: Source | None, drilled: Sequence[int]) -> None:
+    """What a new version has learned: `source` so far, or one more pass over each drill."""
     if source is not None:
         database.execute(
             "UPDATE sources SET tokens = ?, loss = ?, finished = ? WHERE id = ?",
@@ -246,13 +158,75 @@ def _record(database: sqlite3.Connection, source: Source | None, drilled: Sequen
     database.executemany("UPDATE drills SET passes = passes + 1 WHERE id = ?", zip(drilled))
 
 
-def _no_room(error: sqlite3.Error) -> bool:
-    name: str = getattr(error, "sqlite_errorname", "")
-    return name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN"))
+def delete(database: Connection, sources: Collection[int]) -> None:
+    among = (json.dumps(list(sources)),)
+    excerpts = f"SELECT id FROM excerpts WHERE source {_AMONG}"
+    database.execute(f"DELETE FROM drills WHERE excerpt IN ({excerpts})", among)
+    for table in ("excerpts", "passages", "turns"):
+        database.execute(f"DELETE FROM {table} WHERE source {_AMONG}", among)
+    database.execute(f"DELETE FROM sources WHERE id {_AMONG}", among)
+    index.rebuild(database)
 
 
-def _source(row: tuple[int, str, str | None, str, int, float, int]) -> Source:
-    return Source(*row[:-1], finished=bool(row[-1]))
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _accept(database: Connection, pieces: Iterable[str], label: Label) -> Source:
+    new, hashed, position = _insert(database, label), hashlib.sha256(), 0
+    for passage in _passages(pieces):
+        database.execute("INSERT INTO passages VALUES (?, ?, ?)", (new, position, passage))
+        hashed.update(passage.encode())
+        position += len(passage)
+    if (number := _settle(database, new, hashed.hexdigest())) == new:
+        index.add_source(database, new, label.places)
+    _supersede(database, number, label)
+    if label.queued:
+        queue = "UPDATE sources SET queued = 1, goal = ? WHERE id = ? AND NOT finished"
+        database.execute(queue, (WHOLE, number))
+    return _source(database.execute(f"{_SOURCE} WHERE id = ?", (number,)).fetchone())
+
+
+def _insert(database: Connection, label: Label) -> int:
+    number: Any = database.execute(
+        "INSERT INTO sources (name, date, added) VALUES (?, ?, ?)", (label.name, label.date, now())
+    ).lastrowid
+    return int(number)
+
+
+def _settle(database: Connection, new: int, digest: str) -> int:
+    """The source with that digest: one that was already here, or else the new one."""
+    known = database.execute(
+        "SELECT id, active FROM sources WHERE digest = ?", (digest,)
+    ).fetchone()
+    if known is None:
+        database.execute("UPDATE sources SET digest = ? WHERE id = ?", (digest, new))
+        return new
+    database.execute("DELETE FROM passages WHERE source = ?", (new,))
+    database.execute("DELETE FROM sources WHERE id = ?", (new,))
+    number, active = known
+    if not active:  # what replaced it has been trained over it since
+        index.set_active(database, number, True)
+        database.execute(
+            "UPDATE drills SET passes = min(passes, 1) "
+            "WHERE excerpt IN (SELECT id FROM excerpts WHERE source = ?)",
+            (number,),
+        )
+    return int(number)
+
+
+def _supersede(database: Connection, number: int, label: Label) -> None:
+    """Older versions give way, and hand on their pin and the drills of unchanged excerpts."""
+    older = "SELECT id, pinned FROM sources WHERE name = ? AND active AND id != ? AND ?"
+    for old, pinned in database.execute(older, (label.name, number, label.replaces)).fetchall():
+        index.set_active(database, old, False)
+        database.execute("UPDATE sources SET pinned = pinned OR ? WHERE id = ?", (pinned, number))
+        shelf.hand_on(database, old, number)
+
+
+def _source(row: Any) -> Source:
+    fields: list[Any] = [*row[:7], *map(bool, row[7:])]
+    return Source(*fields)
 
 
 def _passages(pieces: Iterable[str]) -> Iterator[str]:
@@ -264,7 +238,3 @@ def _passages(pieces: Iterable[str]) -> Iterator[str]:
         rest = text[whole:]
     if rest:
         yield rest
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")

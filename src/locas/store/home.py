@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +12,12 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from locas.durable import sync_folder
-from locas.errors import LocasError
-from locas.store.catalogue import Summary
+from locas.errors import BusyError, LocasError, StorageError
 from locas.store.folder import CATALOGUE, Folder
+from locas.store.history import Summary
 
 _NAME = re.compile(r"\w(?:[\w.-]{0,58}[\w-])?")  # 60 characters fit a file name in any script
+_calls: dict[Path, str] = {}  # by folder: what names the outermost `writing` of it
 
 
 class Home:
@@ -39,7 +41,7 @@ class Home:
                 f"There is no memory named {name}. `locas list` shows those there are, "
                 f"and `locas read {name} FILE` starts one."
             )
-        return Folder(self._path(name))
+        return Folder(self._path(name), _calls.get(self._path(name), ""))
 
     @contextmanager
     def writing(self, name: str) -> Iterator[None]:
@@ -49,12 +51,14 @@ class Home:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' text
             held = FileLock(path, timeout=0, is_singleton=True).acquire()  # a thread may nest it
         except Timeout as error:
-            raise LocasError(
+            raise BusyError(
                 f"{name} is being written by another process. Try again when that has finished."
             ) from error
         except OSError as error:
-            raise LocasError(f"Can't write to {self.path}: {error.strerror}.") from error
-        with held:
+            raise StorageError(f"Can't write to {self.path}: {error.strerror}.") from error
+        with held as lock:
+            if lock.lock_counter == 1:
+                _calls[self._path(name)] = secrets.token_hex(8)
             yield
 
     def create(self, name: str, weights: bytes, summary: Summary) -> None:
@@ -64,14 +68,14 @@ class Home:
     @contextmanager
     def creating(self, name: str, weights: bytes, summary: Summary) -> Iterator[Folder]:
         """A new memory, which exists only if the block succeeds."""
-        with self._building(name) as path:
-            folder = Folder(path)
+        with self.building(name) as path:
+            folder = Folder(path, _calls[self._path(name)])
             folder.initialise(weights, summary)
             yield folder
 
     def copy(self, name: str, new_name: str) -> None:
         original = self.folder(name)
-        with self._building(new_name) as path:
+        with self.building(new_name) as path:
             original.copy_to(path)
 
     def remove(self, name: str) -> None:
@@ -87,7 +91,7 @@ class Home:
             )
 
     @contextmanager
-    def _building(self, name: str) -> Iterator[Path]:
+    def building(self, name: str) -> Iterator[Path]:
         """A hidden folder that takes the name only once it is whole."""
         with self.writing(name), self._scratch(name) as path:
             self.check_free(name)
@@ -103,7 +107,7 @@ class Home:
         try:
             yield path
         except OSError as error:
-            raise LocasError(f"Can't write to {self._memories}: {error.strerror}.") from error
+            raise StorageError(f"Can't write to {self._memories}: {error.strerror}.") from error
         finally:
             shutil.rmtree(path, ignore_errors=True)
 

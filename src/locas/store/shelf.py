@@ -1,38 +1,18 @@
-"""A catalogue's excerpts, their search index, and the drills that were written from them."""
+"""Searching a catalogue's excerpts, and keeping the drills that were written from them."""
 
-import hashlib
 import json
-import sqlite3
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Sequence
+from sqlite3 import Connection
 
-from locas.sources.excerpts import Excerpt, Places, cut
+from locas.sources.corrections import up_to_date
+from locas.sources.excerpts import Excerpt
 from locas.sources.relevance import bearing
 from locas.sources.shelf import Drill, Topic
-from locas.sources.words import content_words, words
+from locas.sources.turns import USER
+from locas.sources.words import content_words
+from locas.store.database import Database
 
-TABLES = (
-    """CREATE TABLE excerpts (
-        id INTEGER PRIMARY KEY,
-        source INTEGER NOT NULL REFERENCES sources,
-        place TEXT NOT NULL,
-        text TEXT NOT NULL,
-        effort REAL NOT NULL DEFAULT 0,
-        writer TEXT NOT NULL DEFAULT ''
-    )""",
-    "CREATE VIRTUAL TABLE search USING fts5(words, content='', tokenize='porter unicode61')",
-    """CREATE TABLE drills (
-        id INTEGER PRIMARY KEY,
-        excerpt INTEGER REFERENCES excerpts,
-        digest TEXT NOT NULL UNIQUE,
-        messages TEXT NOT NULL,
-        reply TEXT NOT NULL,
-        key TEXT NOT NULL,
-        held_out INTEGER NOT NULL,
-        passes INTEGER NOT NULL DEFAULT 0
-    )""",
-)
-_EXCERPT = """SELECT excerpts.id, effort, writer, name, place, text, date
+_EXCERPT = """SELECT excerpts.id, source, effort, writer, pinned, name, place, text, date
     FROM excerpts JOIN sources ON sources.id = source"""
 # Of a source that was read in part. Places are kept in tokens, so this is an estimate.
 _READ_SO_FAR = """SELECT id FROM (
@@ -43,22 +23,10 @@ _READ_SO_FAR = """SELECT id FROM (
 _CANDIDATES = 30
 _QUESTION_WORDS = 48  # the most that are looked up, from the question's end
 
-Connect = Callable[..., AbstractContextManager[sqlite3.Connection]]
-
-
-def index(database: sqlite3.Connection, source: int, pieces: Iterable[str], places: Places) -> None:
-    for place, text in cut(pieces, places):
-        row = (source, place, text)
-        number = database.execute(
-            "INSERT INTO excerpts (source, place, text) VALUES (?, ?, ?)", row
-        ).lastrowid
-        indexed = " ".join(words(text))
-        database.execute("INSERT INTO search (rowid, words) VALUES (?, ?)", (number, indexed))
-
 
 class SqlShelf:
-    def __init__(self, connect: Connect) -> None:
-        self._connect = connect
+    def __init__(self, database: Database) -> None:
+        self._connect = database.connect
 
     def search(self, question: str, limit: int) -> list[Excerpt]:
         """BM25 finds candidates. Its score means nothing alone, so `bearing` then judges them."""
@@ -72,44 +40,83 @@ class SqlShelf:
                 found = database.execute(f"SELECT rowid FROM search(?) {rest}", (query,))
                 return [number for (number,) in found]
 
-            (total,) = database.execute("SELECT count(*) FROM excerpts").fetchone()
-            ranked = matching(" OR ".join(terms.values()), f"ORDER BY rank LIMIT {_CANDIDATES}")
+            if not database.in_transaction:
+                database.execute("BEGIN")  # so that all of it sees one state
+            (total,) = database.execute(
+                f"SELECT count(*) FROM ({_EXCERPT} WHERE active)"
+            ).fetchone()
+            order = f"ORDER BY rank, rowid DESC LIMIT {max(limit, _CANDIDATES)}"
+            ranked = matching(" OR ".join(terms.values()), order)
             holders = {word: set(matching(term)) for word, term in terms.items()}
-            best = bearing(question, ranked, holders, total)[:limit]
-            rows = (database.execute(f"{_EXCERPT} WHERE excerpts.id = ?", (n,)) for n in best)
-            return [Excerpt(*row.fetchone()[3:]) for row in rows]
+            rows = {
+                n: database.execute(f"{_EXCERPT} WHERE excerpts.id = ?", (n,)).fetchone()
+                for n in ranked
+            }
+        told = {number for number in ranked if f"{USER}: " in rows[number][7]}
+        best = bearing(question, ranked, holders, total, told)
+        return up_to_date(question, [(rows[n][1], Excerpt(*rows[n][5:])) for n in best])[:limit]
 
     def topics(self) -> list[Topic]:
         with self._connect() as database:
             rows = database.execute(
-                f"{_EXCERPT} WHERE finished OR excerpts.id IN ({_READ_SO_FAR}) ORDER BY excerpts.id"
+                f"{_EXCERPT} WHERE active AND (finished OR excerpts.id IN ({_READ_SO_FAR})) "
+                "ORDER BY excerpts.id"
             )
-            return [Topic(row[0], Excerpt(*row[3:]), row[1], row[2]) for row in rows]
+            return [Topic(r[0], r[1], Excerpt(*r[5:]), r[2], r[3], bool(r[4])) for r in rows]
 
     def drills(self) -> list[Drill]:
         with self._connect() as database:
             rows = database.execute(
-                "SELECT messages, reply, key, held_out, id, passes FROM drills ORDER BY id"
+                "SELECT messages, reply, key, held_out, drills.id, passes, excerpt FROM drills "
+                "JOIN excerpts ON excerpts.id = excerpt JOIN sources ON sources.id = source "
+                "WHERE active ORDER BY drills.id"
             )
-            return [
-                Drill(json.loads(messages), reply, key, bool(held_out), number, passes)
-                for messages, reply, key, held_out, number, passes in rows
-            ]
+            return [Drill(json.loads(r[0]), r[1], r[2], bool(r[3]), r[4], r[5], r[6]) for r in rows]
 
-    def add_drills(self, topic: Topic | None, drills: Sequence[Drill]) -> None:
+    def add_drills(self, topic: Topic, drills: Sequence[Drill]) -> None:
         with self._connect("write") as database:
-            for drill in drills:
-                messages = json.dumps(drill.messages, ensure_ascii=False)
-                # A question has one reply for each excerpt; the user's own may have several.
-                identity = f"{messages}{topic.id if topic else drill.reply}"
-                digest = hashlib.sha256(identity.encode()).hexdigest()
-                database.execute(
-                    "INSERT OR IGNORE INTO drills (excerpt, digest, messages, reply, key, held_out)"
-                    " VALUES (?, ?, ?, ?, ?, ?)",
-                    (topic and topic.id, digest, messages, drill.reply, drill.key, drill.held_out),
-                )
-            if topic is not None:
-                database.execute(
-                    "UPDATE excerpts SET effort = ?, writer = ? WHERE id = ?",
-                    (topic.effort, topic.writer, topic.id),
-                )
+            add_drills(database, topic.id, topic.effort, topic.writer, drills)
+
+    def retire(self, drills: Collection[int]) -> None:
+        with self._connect("write") as database:
+            database.executemany("UPDATE drills SET passes = 0 WHERE id = ?", zip(drills))
+
+
+def add_drills(
+    database: Connection, excerpt: int, effort: float, writer: str, drills: Sequence[Drill]
+) -> None:
+    """A question has one reply for each excerpt."""
+    database.executemany(
+        "INSERT OR IGNORE INTO drills (excerpt, messages, reply, key, held_out, passes) "
+        "VALUES (?, ?, ?, ?, ?, ?)",
+        [
+            (
+                excerpt,
+                json.dumps(d.messages, ensure_ascii=False),
+                d.reply,
+                d.key,
+                d.held_out,
+                d.passes,
+            )
+            for d in drills
+        ],
+    )
+    database.execute(
+        "UPDATE excerpts SET effort = ?, writer = ? WHERE id = ?", (effort, writer, excerpt)
+    )
+
+
+def hand_on(database: Connection, old: int, new: int) -> None:
+    """Give the excerpts of `new` the drills, and passes, of those with the same text in `old`."""
+    pairs = database.execute(
+        "SELECT b.id, a.id, a.effort, a.writer FROM excerpts a JOIN excerpts b ON a.text = b.text "
+        "WHERE a.source = ? AND b.source = ?",
+        (old, new),
+    )
+    for to, of, effort, writer in pairs.fetchall():
+        database.execute(
+            "INSERT OR REPLACE INTO drills (excerpt, messages, reply, key, held_out, passes) "
+            "SELECT ?, messages, reply, key, held_out, passes FROM drills WHERE excerpt = ?",
+            (to, of),
+        )
+        add_drills(database, to, effort, writer, [])

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from locas.backbone.frozen import Backbone
 from locas.learn.initialisers import initialise
 from locas.learn.optimisers import damped_inverse
 from locas.memory.slots import Memory
-from locas.sources.shelf import LETTERS_PER_SLOT, Drill, load
+from locas.sources.syllabus import ROOMY
 from locas.study.guard import Guard
 
 BLOCK = 320  # slots that are added at a time
@@ -19,18 +18,21 @@ BLOCK = 320  # slots that are added at a time
 SPREAD, SHUT = 2.0, 3.0
 
 
-def grow(
-    memory: Memory, backbone: Backbone, guard: Guard, ids: Tensor, drills: Sequence[Drill]
-) -> None:
-    """Add as many slots as the drills need, within the budget. `ids` are a sample of them."""
+def room(memory: Memory) -> int:
+    """The study slots that its budget allows in each layer."""
+    read = memory.width - memory.studied if memory.width else memory.recipe.width
+    return max(1, memory.recipe.budget - read)
+
+
+def grow(backbone: Backbone, memory: Memory, guard: Guard, ids: Tensor, letters: int) -> None:
+    """Add the slots that so many letters need, within the budget. `ids` are a sample of them."""
     with torch.inference_mode(False), torch.autocast(ids.device.type, enabled=False):
         grown = copy.copy(memory).to(ids.device)
         if not grown.layers:
             initialise(grown, backbone, ids, backbone.window(None))
-        wanted = BLOCK * math.ceil(load(drills) / (BLOCK * LETTERS_PER_SLOT))
-        room = max(grown.recipe.budget - grown.width, 0 if grown.studied else 1)
-        if (count := min(wanted - grown.studied, room)) > 0:
-            _add_slots(grown, backbone, guard, ids, count)
+        wanted = min(BLOCK * math.ceil(letters / (BLOCK * ROOMY)), room(grown))
+        if wanted > grown.studied:
+            _add_slots(grown, backbone, guard, ids, wanted - grown.studied)
     memory.become(grown)
 
 

@@ -57,7 +57,11 @@ class Helper:
     @cached_property
     def _model(self) -> Any:
         def load(local: bool) -> Any:
-            options = {"dtype": self._dtype, "local_files_only": local, "use_safetensors": True}
+            options: dict[str, Any] = {
+                "dtype": self._dtype,
+                "local_files_only": local,
+                "use_safetensors": True,
+            }
             return AutoModelForSeq2SeqLM.from_pretrained(HELPER, **options)
 
         return fetched(HELPER, load).to(self._device)

@@ -26,7 +26,7 @@ OPEN = 0.12  # and that follow their reply and others, as retrieval would quote 
 WHOLE = 1.6  # times in each pass that a reply is trained on to its end
 HEAD = 6  # tokens that are trained on at other times
 CHATS = 3  # the guard's in each step, beside one piece of its prose
-GUARD_WEIGHT = 2.0  # of an anchor's token, against a reply's
+GUARD_WEIGHT = 3.0  # of an anchor's token, against a reply's
 REVISION = 0.35  # drills that were learned before, for each new one
 _FEWEST_STEPS = 24
 _PACK_TOKENS = 1536
@@ -141,7 +141,7 @@ def example_of(backbone: Backbone, drill: Drill) -> Example:
     return Example(whole.prompt[len(reply) - limit :], reply)
 
 
-def check_fits(backbone: Backbone, drill: Drill) -> None:
+def check_fits_window(backbone: Backbone, drill: Drill) -> None:
     length, limit = len(_whole(backbone, drill)), backbone.window(None).size
     if length > limit:
         raise LocasError(

@@ -1,23 +1,21 @@
-"""A whole study: write what is missing, train on what is due, and test what stuck."""
+"""A whole study: write what is missing, make room, train on what is due, and test what stuck."""
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
-
-import torch
 
 from locas.backbone.frozen import Backbone
 from locas.errors import LocasError, require_at_least
 from locas.memory.slots import Memory
 from locas.recall.batches import answer_all
-from locas.sources.shelf import Drill, Shelf
+from locas.sources import syllabus
+from locas.sources.shelf import GIVEN, Drill, Shelf, Topic
 from locas.sources.words import contains
-from locas.study.growth import grow
-from locas.study.guard import guard_for
-from locas.study.packing import BATCH, Packer, check_fits, example_of
-from locas.study.training import Trainer, pace
+from locas.study.compression import compress, shares
+from locas.study.growth import room
+from locas.study.packing import example_of
+from locas.study.rehearsal import Learned, StudyProgress, Tell, train
 from locas.study.writing import Writer
 
 MOST_EFFORT = 16
@@ -26,9 +24,9 @@ TEST_QUESTIONS, TEST_TOKENS = 16, 40
 
 @dataclass(frozen=True)
 class Plan:
-    effort: float
-    examples: Sequence[Drill] = ()
+    effort: float = 1.0
     seed: int = 0
+    sources: Collection[int] | None = None  # to write drills for those alone, and skip the test
 
     def __post_init__(self) -> None:
         require_at_least("The seed", self.seed, 0)
@@ -36,13 +34,6 @@ class Plan:
             raise LocasError(
                 f"The effort must be above 0 and at most {MOST_EFFORT}, not {self.effort!r}."
             )
-
-
-@dataclass(frozen=True)
-class StudyProgress:
-    stage: Literal["writing", "guarding", "training", "testing"]
-    done: int
-    total: int
 
 
 @dataclass(frozen=True)
@@ -54,6 +45,8 @@ class StudyReport:
     questions: int  # in the self-test, none of which was trained on
     right: int
     right_bare: int  # with the memory disabled
+    retired: tuple[str, ...]  # the sources that the budget leaves to retrieval, whole or in part
+    compressed: bool
 
 
 def study(
@@ -62,77 +55,74 @@ def study(
     shelf: Shelf,
     writer: Writer,
     plan: Plan,
-    learned: Callable[[Sequence[int]], None],
-    progress: Callable[[StudyProgress], None] | None,
+    learned: Learned,
+    progress: Tell,
 ) -> StudyReport:
-    """`learned` is told the drills of each step, and keeps that with the weights."""
-    began, topics = time.perf_counter(), shelf.topics()
-    effort, examples, seed = plan.effort, plan.examples, plan.seed
-    progress = progress or (lambda _: None)
-    if not topics and not examples and not shelf.drills():
-        raise LocasError(
-            "There is nothing to study. Read a source first, or give examples. "
-            "A memory that came from a file has no sources."
-        )
-    for drill in examples:
-        check_fits(backbone, drill)
-    shelf.add_drills(None, examples)
+    began, before, everything = time.perf_counter(), len(shelf.drills()), shelf.topics()
+    topics = syllabus.fitting(everything, room(memory))
+    _write(shelf, topics, writer, plan, progress)
 
-    before = len(shelf.drills())
-    wanting = [
-        t for t in topics if t.effort < effort or (writer.taught and t.writer != writer.name)
-    ]
-    for done, topic in enumerate(wanting):
-        progress(StudyProgress("writing", done, len(wanting)))
-        so_far = topic.effort if topic.writer == writer.name else 0
-        drills = writer.write(topic.excerpt, so_far, effort)
-        shelf.add_drills(replace(topic, effort=effort, writer=writer.name), drills)
+    drills = syllabus.standing(shelf.drills(), topics)
+    training = [drill for drill in drills if not drill.held_out]
+    kept = {topic.id for topic in topics}
+    leaving = [drill for drill in shelf.drills() if drill.passes and drill.topic not in kept]
+    slots = _room_made(memory, leaving)
+    if compressed := sum(slots) < memory.width:
+        progress(StudyProgress("compressing", 0, 1))
+        texts = [topic.excerpt.text for topic in topics]
+        compress(backbone, memory, slots, texts, [drill for drill in training if drill.passes])
+    shelf.retire([drill.id for drill in leaving])
+    trained = train(backbone, memory, training, plan.seed, learned, progress)
 
-    drills = shelf.drills()
-    trained = train(
-        backbone, memory, [d for d in drills if not d.held_out], seed, learned, progress
-    )
-    held = [drill for drill in drills if drill.held_out]
-    test = random.Random(seed).sample(held, min(len(held), TEST_QUESTIONS))
+    held = [drill for drill in drills if drill.held_out and plan.sources is None]
+    test = random.Random(plan.seed).sample(held, min(len(held), TEST_QUESTIONS))
     progress(StudyProgress("testing", 0, len(test)))
     right = _right(backbone, test)
     with backbone.adding(None):
         right_bare = _right(backbone, test)
-    seconds, written = time.perf_counter() - began, len(drills) - before
-    return StudyReport(trained, written, writer.rejected, seconds, len(test), right, right_bare)
+    return StudyReport(
+        drills=trained,
+        written=len(shelf.drills()) - before,
+        rejected=writer.rejected,
+        seconds=time.perf_counter() - began,
+        questions=len(test),
+        right=right,
+        right_bare=right_bare,
+        retired=tuple(dict.fromkeys(t.excerpt.source for t in everything if t.id not in kept)),
+        compressed=compressed,
+    )
 
 
-def train(
-    backbone: Backbone,
-    memory: Memory,
-    drills: Sequence[Drill],
-    seed: int,
-    learned: Callable[[Sequence[int]], None],
-    progress: Callable[[StudyProgress], None],
-) -> int:
-    """Give the drills the passes that they lack, and return how many lacked any.
+def trainable(shelf: Shelf, memory: Memory) -> list[Drill]:
+    """The drills that the memory is to know."""
+    drills = syllabus.standing(shelf.drills(), syllabus.fitting(shelf.topics(), room(memory)))
+    return [drill for drill in drills if not drill.held_out]
 
-    A drill's passes are kept with the weights, so a stopped study needs no other state.
-    """
-    seed += sum(drill.passes for drill in drills)
-    packer = Packer(backbone, drills, seed)
-    if not packer.due:
-        return 0
-    total, done = sum(map(packer.passes, packer.due)), sum(drill.passes for drill in packer.due)
-    progress(StudyProgress("guarding", 0, 1))
-    guard = guard_for(backbone)
-    sample = [
-        t for d in packer.due[:: 1 + len(packer.due) // 16] for t in example_of(backbone, d).reply
-    ]
-    ids = (backbone.tokens.opening + sample)[: backbone.window(None).size // 2]
-    grow(memory, backbone, guard, torch.tensor(ids, device=backbone.device), drills)
-    trainer = Trainer(backbone, memory, guard, seed)
-    for batch, pack in packer.packs(guard):
-        progress(StudyProgress("training", done, total))
-        trainer.step(pack, pace(done / total) * min(1, len(batch) / BATCH) ** 0.5)
-        learned([drill.id for drill in batch])
-        done += len(batch)
-    return len(packer.due)
+
+def _write(
+    shelf: Shelf, topics: Sequence[Topic], writer: Writer, plan: Plan, progress: Tell
+) -> None:
+    def wants(topic: Topic) -> bool:
+        if plan.sources is not None:
+            return topic.source in plan.sources and not topic.writer
+        retaught = writer.taught and topic.writer != writer.name
+        return topic.writer != GIVEN and (topic.effort < plan.effort or retaught)
+
+    wanting = list(filter(wants, topics))
+    for done, topic in enumerate(wanting):
+        progress(StudyProgress("writing", done, len(wanting)))
+        so_far = topic.effort if topic.writer == writer.name else 0
+        drills = writer.write(topic.excerpt, so_far, plan.effort)
+        shelf.add_drills(replace(topic, effort=plan.effort, writer=writer.name), drills)
+
+
+def _room_made(memory: Memory, leaving: Sequence[Drill]) -> tuple[int, int]:
+    """The slots to keep, for reading and for study: within the budget, and less those that the
+    retiring drills took up, which growth then gives out anew."""
+    read, studied = memory.width - memory.studied, memory.studied
+    if memory.width > memory.recipe.budget:
+        return shares(memory, memory.recipe.budget)
+    return read, studied - min(studied // 2, syllabus.load(leaving) // syllabus.FULL)
 
 
 def _right(backbone: Backbone, test: Sequence[Drill]) -> int:

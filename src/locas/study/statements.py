@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from locas.sources.excerpts import Excerpt
+from locas.sources.turns import ASSISTANT, USER
 from locas.sources.words import content_words, sentences
 
-USER = "User"  # the speaker who will later ask, and so is "I" in a question and "you" in a reply
+# The user is the one who will later ask, and so is "I" in a question and "you" in a reply.
 _STAND_IN = "Robin"  # for the user, since questions are best written about someone with a name
 _TURN = re.compile(r"([^\W\d][\w.'-]*(?: [\w.'-]+){0,2}): (.+)")
 _OWN = re.compile(r"\b(I|[Mm]y|me|mine|[Ww]e|[Oo]ur|us)\b")
@@ -47,9 +48,12 @@ class Statement:
 def statements(excerpt: Excerpt) -> list[Statement]:
     turns = [_TURN.fullmatch(line) for line in excerpt.text.splitlines() if line.strip()]
     spoken = [turn for turn in turns if turn and turn[1] != "Date"]
-    if 2 * len(spoken) >= len(turns) and any(t[1] == USER or _OWN.search(t[2]) for t in spoken):
+    if 2 * len(spoken) >= len(turns) and any(
+        t[1] in (USER, ASSISTANT) or _OWN.search(t[2]) for t in spoken
+    ):
         date = _in_words(excerpt.date)
-        return [each for turn in spoken for each in _said(turn[1], turn[2], date)]
+        told = (turn for turn in spoken if turn[1] != ASSISTANT)  # whose guesses are not facts
+        return [each for turn in told for each in _said(turn[1], turn[2], date)]
     found = [piece for sentence in sentences(excerpt.text) for piece in _pieces(sentence)]
     return [
         Statement(text, text, " ".join(found[max(0, number - 1) : number + 1]))

@@ -20,7 +20,7 @@ KEY_STEP = 0.04  # how far a gate or a key moves, as a share of its length
 VALUE_STEP = 1.7e-4  # and a value, as a share of the residual stream's
 MOMENTUM = 0.5
 INPUT_DAMPING, FIRING_DAMPING, OUTPUT_DAMPING = 0.3, 0.1, 1.0
-QUIET = 8000.0  # the loss, in nats, of an output on general text that is as long as the stream
+QUIET = 16_000.0  # the loss, in nats, of an output on general text that is as long as the stream
 QUIET_TOKENS = 256
 _TINY = 1e-30
 

@@ -11,11 +11,12 @@ from locas.backbone.frozen import Backbone
 from locas.errors import LocasError
 from locas.sources.excerpts import Excerpt
 from locas.sources.shelf import Drill
+from locas.sources.turns import USER
 from locas.sources.words import contains, content_words, has_spaces, size, words
 from locas.study import cues, teachers
 from locas.study.helper import Helper
 from locas.study.spans import candidates
-from locas.study.statements import USER, Statement, statements
+from locas.study.statements import Statement, statements
 
 LETTERS = 24  # of the source for each question, at an effort of 1
 FEWEST = 2  # questions for a statement, at that effort

@@ -1,0 +1,81 @@
+"""`locas read --each`: a memory for each file or subfolder."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from locas.cli.output import result, table
+from locas.errors import LocasError
+from locas.report.tables import figure
+from locas.store.home import Home
+
+if TYPE_CHECKING:
+    from locas.model.many import Task
+    from locas.sources.files import TextFile
+
+
+def grouped(
+    prefix: str, arguments: Sequence[str], files: Sequence["TextFile"]
+) -> dict[str, list["TextFile"]]:
+    """By memory: PREFIX.NAME for each file that is named, and for each entry of a folder."""
+    folders, groups, owners = (
+        [Path(a) for a in arguments if Path(a).is_dir()],
+        defaultdict(list),
+        dict[str, Path](),
+    )
+    for file in files:
+        path = Path(file.name)
+        folder = next((each for each in folders if path.is_relative_to(each)), path.parent)
+        entry = folder / path.relative_to(folder).parts[0]
+        label = re.sub(r"[^\w.-]+", "-", entry.name if entry.is_dir() else entry.stem)
+        name = f"{prefix}.{label}"[:60].rstrip(".")
+        if (owner := owners.setdefault(name.casefold(), entry)) != entry:
+            raise LocasError(f"{owner} and {entry} would both be the memory {name}. Rename one.")
+        Home().exists(name)  # refuses a bad name before any slow work
+        groups[name].append(file)
+    return groups
+
+
+def run(
+    groups: dict[str, list["TextFile"]],
+    task: "Task",
+    loading: tuple[str, str | None, str | None],
+    batch: int,
+    ray: str | None,
+    as_json: bool,
+) -> None:
+    from locas.backbone.frozen import Backbone
+    from locas.backbone.loading import load_pretrained
+    from locas.cli.progress import steps
+    from locas.cluster.reading import read_each_on
+    from locas.cluster.workers import joined
+    from locas.model.many import read_each
+
+    found: dict[str, dict[str, Any]] = {}
+    with steps() as say, ExitStack() as stack:
+        backbone = Backbone(*load_pretrained(*loading))
+        backbone.window(task.window)  # refuses a bad one before any memory is made
+        if ray is None:
+            reports = read_each(backbone, groups, task, batch, say)
+        else:
+            reports = read_each_on(stack.enter_context(joined(ray, backbone)), groups, task)
+        for name, report in reports:
+            perplexity = report.perplexity if report.losses else None
+            found[name] = {
+                "name": name,
+                "tokens": report.tokens,
+                "perplexity": perplexity,
+                "seconds": report.seconds,
+            }
+            say(f"{len(found):,} of {len(groups):,} memories are done")
+    memories = [found[name] for name in groups]
+    rows = [[m["name"], f"{m['tokens']:,}", figure(m["perplexity"], ".2f")] for m in memories]
+    document = {
+        "model": backbone.name,
+        "tokens": sum(m["tokens"] for m in memories),
+        "memories": memories,
+    }
+    result(as_json, document, table(["Memory", "Tokens read", "Perplexity"], rows))

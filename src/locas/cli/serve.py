@@ -1,0 +1,148 @@
+"""`locas serve`, and `locas keys` for its API keys."""
+
+import socket
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Any
+
+import click
+
+from locas.cli import options
+from locas.cli.output import note, result, table
+from locas.errors import LocasError, require_extra
+from locas.recipe import DEFAULT_MODEL
+from locas.serving.limits import Limits
+from locas.store.home import Home
+from locas.store.keys import Keys
+
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+
+
+def _limit(name: str, about: str) -> options.Decorator:
+    default = getattr(Limits, name.replace("-", "_"))
+    return click.option(
+        f"--{name}", type=click.IntRange(min=1), default=default, show_default=True, help=about
+    )
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs keys.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option("--learn", is_flag=True, help="Remember what users state in chats.")
+@click.option("--allow-host", multiple=True, help="Another name to answer to, such as a proxy's.")
+@_limit("batch", "Replies that share a pass.")
+@_limit("queue", "Replies that may wait for a place.")
+@_limit("prompt-tokens", "The longest prompt.")
+@_limit("reply-tokens", "The longest reply.")
+@_limit("body-mb", "The largest request.")
+@_limit("cache-mb", "RAM for memories.")
+@_limit("idle-seconds", "When an unused memory leaves RAM.")
+@options.loading
+def serve(
+    host: str,
+    port: int,
+    learn: bool,
+    allow_host: tuple[str, ...],
+    model: str | None,
+    device: str | None,
+    dtype: str | None,
+    **limits: Any,
+) -> None:
+    """Serve the memories of one backbone: OpenAI's API, and a web page."""
+    require_extra(
+        "The server", "serve", "fastapi", "uvicorn", "prometheus_client", "python_multipart"
+    )
+    home = Home()
+    keyed = bool(Keys(home).all())
+    with _bound(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        local = ip_address(address).is_loopback
+        if not keyed and (allow_host or not local):
+            raise LocasError(
+                f"Others could reach {allow_host[0] if local else host}, so it needs API keys. "
+                "Make one with `locas keys add LABEL`."
+            )
+        from locas.cli.progress import waiting
+
+        with waiting("Loading the model"):
+            from locas.server.access import Access
+            from locas.server.app import create_app, run
+            from locas.serving.host import Host
+
+            served = Host(model or _usual_model(home), device, dtype, home, Limits(**limits))
+        names = {*_LOOPBACK_NAMES, address, *map(str.lower, (host, *allow_host))}
+        access = Access(Keys(home), keyed, names if local or allow_host else None)
+        app = create_app(served, access, learn)
+        listener.listen()
+        shown = f"[{address}]" if ":" in address else address
+        note(f"Serving {served.model} at http://{shown}:{port}")
+        run(app, listener)
+
+
+@click.group()
+def keys() -> None:
+    """Manage the server's API keys. Once there is one, every request needs one."""
+
+
+@keys.command()
+@click.argument("label")
+@click.option(
+    "--memory",
+    "memories",
+    multiple=True,
+    help="A memory that it may use or create, with * for anything. Default: LABEL and LABEL.*",
+)
+@options.as_json
+def add(label: str, memories: tuple[str, ...], as_json: bool) -> None:
+    """Make a key, and print it this once."""
+    key, secret = Keys(Home()).add(label, memories)
+    note(f"It may use {', '.join(key.memories)}. Only its hash is stored, so copy it now.")
+    result(as_json, {"label": label, "memories": key.memories, "key": secret}, secret)
+
+
+@keys.command("list")
+@options.as_json
+def list_(as_json: bool) -> None:
+    """List the keys' labels and memories."""
+    found = Keys(Home()).all()
+    text = table(
+        ["Label", "Memories"], [[key.label, ", ".join(key.memories)] for key in found], left=2
+    )
+    result(
+        as_json, {"keys": [{"label": key.label, "memories": key.memories} for key in found]}, text
+    )
+
+
+@keys.command()
+@click.argument("label")
+@options.as_json
+def rm(label: str, as_json: bool) -> None:
+    """Revoke a key, at once. Its memories stay."""
+    Keys(Home()).remove(label)
+    result(as_json, {"label": label}, f"Revoked {label}.")
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Not yet listening. It is bound first, so that a port in use is told before any slow work."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise LocasError(
+            f"Can't listen on {host}, port {port}: {reason}. Try another --host or --port."
+        ) from error
+    return listener
+
+
+def _usual_model(home: Home) -> str:
+    """That of the stored memories, if they agree."""
+    models = set()
+    for name in home.names():
+        with suppress(LocasError):
+            models.add(home.folder(name).history.current().summary.model)
+    return models.pop() if len(models) == 1 else DEFAULT_MODEL

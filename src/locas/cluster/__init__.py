@@ -1,0 +1,1 @@
+"""Work on a Ray cluster. Workers keep nothing: all that they make comes back to the driver."""

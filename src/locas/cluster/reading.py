@@ -1,0 +1,52 @@
+"""`read --each` on a cluster. A worker reads into a copy, which the driver then stores."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from locas.backbone.frozen import Backbone
+from locas.cluster.parcels import Files, pack, unpack
+from locas.cluster.workers import Cluster
+from locas.learn.reading import Report
+from locas.model.many import Groups, Task, read_each
+from locas.sources.files import TextFile
+from locas.store.folder import Folder
+from locas.store.home import Home
+
+
+def read_each_on(cluster: Cluster, groups: Groups, task: Task) -> Iterator[tuple[str, Report]]:
+    home, names, stamps = Home(), list(groups), {}
+
+    def job(name: str) -> "partial[tuple[Files, Report]]":
+        with tempfile.TemporaryDirectory(prefix="locas-") as copy:
+            if home.exists(name):
+                stamps[name] = home.folder(name).stamp()
+                home.folder(name).copy_to(Path(copy))
+            texts = [(file, "".join(file)) for file in groups[name]]
+            return partial(_read, name, pack(Path(copy)), texts, task)
+
+    for number, (files, report) in cluster.map(map(job, names)):
+        if (name := names[number]) in stamps:
+            with home.writing(name), tempfile.TemporaryDirectory(prefix="locas-") as copy:
+                unpack(files, Path(copy))
+                home.folder(name).adopt(Folder(Path(copy)), stamps[name])
+        else:
+            with home.building(name) as path:
+                unpack(files, path)
+        yield name, report
+
+
+def _read(
+    name: str, before: Files, texts: Sequence[tuple[TextFile, str]], task: Task, backbone: Backbone
+) -> tuple[Files, Report]:
+    home, files = Home(), []
+    if before:
+        with home.building(name) as path:
+            unpack(before, path)
+    for number, (file, text) in enumerate(texts):
+        (path := home.path / f"{number}.txt").write_bytes(text.encode())
+        files.append(replace(file, path=path, encoding="utf-8"))
+    ((_, report),) = read_each(backbone, {name: files}, task, 1, lambda _: None)
+    return pack(home.folder(name).path), report

@@ -1,0 +1,87 @@
+"""Runs jobs on Ray's workers, each of which loads the backbone once."""
+
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from locas.backbone.devices import dtype_name
+from locas.backbone.fingerprint import same_backbone
+from locas.backbone.frozen import Backbone
+from locas.backbone.loading import load_pretrained
+from locas.errors import LocasError, require_extra
+
+CPUS_VARIABLE = "LOCAS_RAY_CPUS"  # for each worker
+RETRIES = 5  # of a job whose worker or node has died
+
+T = TypeVar("T")
+
+
+class Cluster:
+    def __init__(self, backbone: Backbone) -> None:
+        self._loading = backbone.name, backbone.device.type, dtype_name(backbone.dtype)
+        self._fingerprint = backbone.fingerprint
+
+    def map(self, jobs: Iterable[Callable[[Backbone], T]]) -> Iterator[tuple[int, T]]:
+        """Each one's number and result, as it ends. Jobs are taken only as workers come free."""
+        import ray
+
+        cpus = os.environ.get(CPUS_VARIABLE, "1")
+        largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
+        if not (cpus.isdecimal() and 0 < int(cpus) <= largest):
+            raise LocasError(f"{CPUS_VARIABLE} must be from 1 to {largest:.0f}, a node's most.")
+        needs = {"num_cpus": int(cpus), "num_gpus": int(self._loading[1] == "cuda")}
+        task: Any = ray.remote(_run).options(**needs, max_retries=RETRIES)
+        waiting, running = enumerate(jobs), dict[Any, int]()
+        while True:
+            places = ray.cluster_resources().get("CPU", 0) // int(cpus) + 1
+            while len(running) < places and (job := next(waiting, None)):
+                running[task.remote(self._loading, self._fingerprint, job[1])] = job[0]
+            if not running:
+                return
+            (ended,), _ = ray.wait(list(running))
+            try:
+                found: Any = ray.get(ended)
+            except ray.exceptions.RayError as error:
+                cause = str(getattr(error, "cause", error)).strip().partition("\n")[0]
+                raise LocasError(f"A worker failed: {cause} What has finished is kept.") from error
+            yield running.pop(ended), found
+
+
+@contextmanager
+def joined(address: str, backbone: Backbone) -> Iterator[Cluster]:
+    """Workers use the kind of device, and the dtype, that `backbone` has."""
+    require_extra("--ray", "ray", "ray")
+    import ray
+
+    try:
+        head = urlsplit(address if "://" in address else f"//{address}")
+        if head.port:  # Ray itself would try for minutes
+            socket.create_connection((head.hostname, head.port), timeout=10).close()
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError) as error:
+        raise LocasError(f"Can't join a Ray cluster at {address}: {error}.") from error
+    try:
+        yield Cluster(backbone)
+    finally:
+        ray.shutdown()
+
+
+def _run(loading: tuple[str, str, str], fingerprint: str, job: Callable[[Backbone], T]) -> T:
+    """With a store of its own, which is gone afterwards."""
+    backbone = _loaded(*loading)
+    if not same_backbone(backbone.fingerprint, fingerprint):
+        raise LocasError(f"Its copy of {backbone.name} has other weights than the driver's.")
+    with tempfile.TemporaryDirectory(prefix="locas-") as home, backbone.adding(None):
+        os.environ["LOCAS_HOME"] = home
+        return job(backbone)
+
+
+@cache
+def _loaded(name: str, device: str, dtype: str) -> Backbone:
+    return Backbone(*load_pretrained(name, device, dtype))

@@ -1,0 +1,60 @@
+"""Several memories of one backbone as one, with no model at hand."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from locas.errors import LocasError
+from locas.memory.slots import Memory
+
+
+@torch.no_grad()
+def side_by_side(memories: Sequence[Memory]) -> Memory:
+    """It adds the sum of what their study slots add, and the mean of what the others do.
+
+    Study slots fire on their own facts. Reading's fire on every token, and much of what each
+    memory's have learned is the same, so their sum would overshoot.
+    """
+    first, filled = memories[0], [memory for memory in memories if memory.width]
+    for other in memories:
+        if (other.kind, other.activation) != (first.kind, first.activation):
+            raise LocasError(
+                f"A {first.kind} memory with {first.activation} can't be merged with a "
+                f"{other.kind} memory with {other.activation}: one FFN has one form."
+            )
+    if not filled:
+        return replace(first)
+    layers = tuple(sorted({layer for memory in filled for layer in memory.layers}))
+    weights, taus = zip(*(_spread(memory, layers) for memory in filled), strict=True)
+    scales = torch.stack(taus).amax(0)
+    readers = max(1, sum(memory.tokens > 0 for memory in filled))
+    read, studied = [], []
+    for memory, own, tau in zip(filled, weights, taus, strict=True):
+        own[-1] *= (tau / scales)[:, None, None]
+        ours, theirs = own.split([memory.width - memory.studied, memory.studied], dim=2)
+        ours[-1] /= readers
+        read.append(ours)
+        studied.append(theirs)
+    width = sum(memory.width for memory in filled)
+    budget = max(width, *(memory.recipe.budget for memory in memories))
+    recipe = replace(filled[0].recipe, width=sum(each.shape[2] for each in read), budget=budget)
+    merged = replace(
+        filled[0],
+        recipe=recipe,
+        layers=layers,
+        scales=scales,
+        tokens=sum(memory.tokens for memory in memories),
+        studied=sum(memory.studied for memory in memories),
+    )
+    merged.unstack(torch.cat([*read, *studied], dim=2))
+    return merged
+
+
+def _spread(memory: Memory, layers: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Its weights and scales over `layers`, with zeros where it has none."""
+    own, places = memory.stacked().cpu(), [layers.index(layer) for layer in memory.layers]
+    weights, scales = own.new_zeros(len(own), len(layers), *own.shape[2:]), torch.zeros(len(layers))
+    weights[:, places], scales[places] = own, memory.scales.cpu()
+    return weights, scales

@@ -1,0 +1,59 @@
+"""Compresses a memory by choosing slots, and refitting their values to do the work of all."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from locas.memory.slots import Memory
+
+RIDGE = 0.01  # of a slot's mean energy. It holds values in place where the inputs say nothing
+
+
+@torch.no_grad()
+def refitted(memory: Memory, inputs: Tensor, read: int, studied: int) -> Memory:
+    """With that many slots of each sort. `inputs` are its layers': (layers, tokens, hidden)."""
+    border = memory.width - memory.studied
+    parts = (memory.part(0, border), read), (memory.part(border, memory.width), studied)
+    ours, theirs = (_part(part, inputs, count) for part, count in parts)
+    # Reading clips a value to length 1, so any length beyond that moves into tau.
+    longest = torch.cat([ours[-1].norm(dim=2), torch.ones_like(memory.scales)[:, None]], 1).amax(1)
+    weights = torch.cat([ours, theirs], dim=2)
+    weights[-1] /= longest[:, None, None]
+    smaller = replace(memory, scales=memory.scales * longest, studied=studied)
+    smaller.unstack(weights)
+    return smaller
+
+
+def _part(part: Memory, inputs: Tensor, count: int) -> Tensor:
+    weights = part.stacked()
+    if count in (0, part.width):
+        return weights[:, :, :count]
+    layers = []
+    for place, layer in enumerate(part.layers):
+        firing = part.trace(layer, inputs[place]).firing
+        gram = firing.T @ firing
+        gram /= gram.diagonal().mean().clamp_min(1e-30)
+        gram.diagonal().add_(RIDGE)
+        wanted = gram @ part.values[place]
+        chosen = _chosen(gram, wanted, count)
+        own = weights[:, place, chosen]
+        own[-1] = torch.linalg.solve(gram[chosen][:, chosen], wanted[chosen])
+        layers.append(own)
+    return torch.stack(layers, dim=1)
+
+
+def _chosen(gram: Tensor, wanted: Tensor, count: int) -> Tensor:
+    """One at a time, the slot that explains most of the output that the others have left."""
+    wanted, energy = wanted.clone(), gram.diagonal().clone()
+    factor = gram.new_zeros(count, len(gram))  # of a Cholesky factorisation, pivoted on the choices
+    taken = torch.zeros_like(energy, dtype=torch.bool)
+    for step in range(count):
+        gains = wanted.square().sum(1) / energy.clamp_min(RIDGE / 2)
+        slot = gains.masked_fill_(taken, -1).argmax()
+        root = energy[slot].clamp_min(RIDGE / 2).sqrt()
+        factor[step] = (gram[slot] - factor[:step, slot] @ factor[:step]) / root
+        wanted.addr_(factor[step], wanted[slot] / root, alpha=-1)
+        energy -= factor[step].square()
+        taken[slot] = True
+    return taken.nonzero()[:, 0]

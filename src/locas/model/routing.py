@@ -1,0 +1,40 @@
+"""Picks, of several memories, the one that knows the answer to a question."""
+
+from collections.abc import Sequence
+
+import torch
+
+from locas.backbone.frozen import Backbone
+from locas.memory.slots import Memory
+from locas.recall.batches import continue_all
+from locas.recall.prompts import prompt_for
+from locas.sources.shelf import Messages, Shelf
+from locas.sources.words import content_words
+
+_TRIAL_TOKENS = 16
+
+
+def best_read(question: str, shelves: Sequence[Shelf]) -> list[int]:
+    """Those whose best excerpt holds most of the question's words. None may have any."""
+    asked = {word[:5] for word in content_words(question)}
+    held = [
+        max(
+            (len(asked & {word[:5] for word in content_words(each.text)}) for each in found),
+            default=0,
+        )
+        for found in (shelf.search(question, 3) for shelf in shelves)
+    ]
+    return [number for number, count in enumerate(held) if count == max(held) > 0]
+
+
+@torch.no_grad()
+def confidence(backbone: Backbone, memory: Memory, messages: Messages) -> float:
+    """The mean log-probability of the start of its own answer, for memories with no sources."""
+    prompt = prompt_for(backbone.tokens, messages)[-backbone.positions // 2 :]
+    with backbone.adding(memory):
+        (reply,) = continue_all(backbone, [prompt], _TRIAL_TOKENS)
+        if not reply:
+            return -torch.inf
+        ids = torch.tensor(prompt + reply, device=backbone.device)
+        states = backbone.run(ids[:-1], backbone.window(backbone.positions))[-len(reply) :]
+    return -float(backbone.head.losses(states, ids[-len(reply) :]).mean())

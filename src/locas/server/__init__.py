@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's routes, the memory routes, and the page."""

@@ -1,0 +1,74 @@
+"""Puts the routes together, and runs them."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import uvicorn
+from anyio import to_thread
+from fastapi import FastAPI, Response
+from fastapi.responses import FileResponse, PlainTextResponse
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from locas import __version__
+from locas.server import completions, errors, memories
+from locas.server.access import Access, Caller, Gate
+from locas.server.metrics import Counting, Metrics
+from locas.serving.host import Host
+
+_STATIC = Path(__file__).parent / "static"
+_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+
+
+def create_app(host: Host, access: Access, learn: bool) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        # Each reply that runs or waits holds a thread.
+        to_thread.current_default_thread_limiter().total_tokens += (
+            host.limits.batch + host.limits.queue
+        )
+        tidying = asyncio.create_task(_drop_idle(host))
+        yield
+        tidying.cancel()
+        host.close()
+
+    # FastAPI's own pages of docs load their scripts from a CDN.
+    app = FastAPI(
+        title="Locas", version=__version__, docs_url=None, redoc_url=None, lifespan=lifespan
+    )
+    app.state.host, app.state.learn, app.state.metrics = host, learn, Metrics(host)
+    errors.install(app)
+    app.add_middleware(Gate, access=access, body_mb=host.limits.body_mb)
+    app.add_middleware(Counting, metrics=app.state.metrics)
+    app.include_router(completions.router)
+    app.include_router(memories.router)
+    app.mount("/static", StaticFiles(directory=_STATIC))
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return FileResponse(_STATIC / "index.html", headers={"Content-Security-Policy": _POLICY})
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=PlainTextResponse, responses=errors.RESPONSES)
+    def metrics(_: Caller) -> Response:
+        return Response(generate_latest(app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def run(app: FastAPI, listener: socket.socket) -> None:
+    """Requests aren't logged, since a search's address holds the user's words."""
+    config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5)
+    uvicorn.Server(config).run([listener])
+
+
+async def _drop_idle(host: Host) -> None:
+    while True:
+        await asyncio.sleep(host.limits.idle_seconds / 4)
+        await to_thread.run_sync(host.cache.drop_idle, host.limits.idle_seconds)

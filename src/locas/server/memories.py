@@ -1,0 +1,172 @@
+"""The routes that make, fill, search and empty memories."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+from fastapi import APIRouter, Form, Query, Response, UploadFile
+from pydantic import BaseModel, Field
+
+from locas.errors import LocasError, require_text
+from locas.model.arguments import iso_date
+from locas.model.learning import label_for
+from locas.server.access import Caller
+from locas.server.errors import RESPONSES, ApiError
+from locas.sources.document import plain
+from locas.sources.files import uploaded
+from locas.store.catalogue import Source
+from locas.store.descriptions import describe
+
+router = APIRouter(prefix="/v1/memories", responses=RESPONSES)
+_NAME_LENGTH = 200
+Json = dict[str, Any]
+
+
+class NewMemory(BaseModel):
+    name: str = Field(max_length=60)
+
+
+class NewText(BaseModel):
+    text: str
+    name: str | None = Field(
+        None, max_length=_NAME_LENGTH, description="It replaces a source of this name."
+    )
+    date: str | None = Field(None, description="In ISO form, such as 2025-03-14.")
+
+
+class Job(BaseModel):
+    """The learning of one source, whose id it has."""
+
+    id: int
+    source: str
+    state: Literal["queued", "learning", "done", "failed"]
+    stage: str | None = None
+    done: int | None = None
+    total: int | None = None
+    error: str | None = None
+
+
+class Jobs(BaseModel):
+    jobs: list[Job]
+
+
+@router.get("")
+def list_memories(caller: Caller) -> Json:
+    found = []
+    for name in caller.names():
+        with suppress(LocasError):  # one damaged memory doesn't hide the rest
+            found.append(
+                {"name": name, **asdict(caller.host.home.folder(name).history.current().summary)}
+            )
+    return {"memories": found}
+
+
+@router.post("", status_code=201)
+def create(new: NewMemory, caller: Caller) -> Json:
+    if not caller.key.allows(new.name):
+        raise ApiError(403, f"This key's memories are named {', '.join(caller.key.memories)}.")
+    if caller.host.home.exists(new.name):
+        raise ApiError(409, f"A memory named {new.name} already exists.", "memory_exists")
+    caller.host.create(new.name)
+    return show(new.name, caller)
+
+
+@router.get("/{name}")
+def show(name: str, caller: Caller) -> Json:
+    return {key: value for key, value in describe(caller.folder(name)).items() if key != "path"}
+
+
+@router.delete("/{name}")
+def delete(name: str, caller: Caller) -> Json:
+    caller.folder(name)
+    caller.host.delete(name)
+    return {"name": name, "deleted": True}
+
+
+@router.post("/{name}/sources", status_code=202)
+def add_text(name: str, new: NewText, caller: Caller) -> Jobs:
+    """It is on disk, and can be retrieved, before the reply."""
+    caller.folder(name)
+    if not (text := plain(require_text("The text", new.text))).strip():
+        raise LocasError("The text is empty.")
+    label = label_for(text, _label(new.name), iso_date(new.date))
+    return _jobs(caller, name, caller.host.add(name, [text], label))
+
+
+@router.post("/{name}/files", status_code=202)
+def add_file(
+    name: str, file: UploadFile, caller: Caller, date: Annotated[str | None, Form()] = None
+) -> Jobs:
+    """A document, text, source code or chat history. It replaces a file of the same name."""
+    caller.folder(name)
+    with uploaded(_label(file.filename) or "upload", file.file) as text:
+        label = label_for(text, None, iso_date(date or None))
+        return _jobs(caller, name, caller.host.add(name, text, label))
+
+
+@router.delete("/{name}/sources/{source}")
+def forget(name: str, source: int, caller: Caller) -> Json:
+    """With its earlier versions. The other sources are then learned again, as jobs."""
+    sources = caller.folder(name).catalogue.sources(inactive=True)
+    chosen = _one(sources, source)
+    earlier = [each.id for each in sources if each.name == chosen.name and not each.active]
+    caller.host.forget(name, [source, *earlier])
+    return {"id": source, "source": chosen.name, "deleted": True}
+
+
+@router.get("/{name}/jobs")
+def jobs(name: str, caller: Caller) -> Jobs:
+    return _jobs(caller, name, caller.folder(name).catalogue.sources())
+
+
+@router.get("/{name}/jobs/{job}")
+def job(name: str, job: int, caller: Caller) -> Job:
+    return _jobs(caller, name, [_one(caller.folder(name).catalogue.sources(), job)]).jobs[0]
+
+
+@router.get("/{name}/search")
+def search(
+    name: str,
+    caller: Caller,
+    q: Annotated[str, Query(max_length=4096, description="Plain words, with no syntax.")],
+    limit: Annotated[int, Query(ge=1, le=50)] = 5,
+) -> Json:
+    return {"results": list(map(asdict, caller.folder(name).catalogue.shelf.search(q, limit)))}
+
+
+@router.get(
+    "/{name}/download",
+    response_class=Response,
+    responses={200: {"content": {"application/octet-stream": {}}}},
+)
+def download(name: str, caller: Caller) -> Response:
+    """The memory file, with no source text in it."""
+    weights = caller.folder(name).weights()[1]
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}.locas"}
+    return Response(weights, 200, headers, "application/octet-stream")
+
+
+def _one(sources: list[Source], number: int) -> Source:
+    if found := next((each for each in sources if each.id == number), None):
+        return found
+    raise ApiError(404, f"There is no source or job {number}.", "source_not_found")
+
+
+def _label(name: str | None) -> str | None:
+    return " ".join(plain(name or "").split())[:_NAME_LENGTH] or None
+
+
+def _jobs(caller: Caller, name: str, sources: list[Source]) -> Jobs:
+    now, error = caller.host.background.progress.get(name), caller.host.background.errors.get(name)
+
+    def job(source: Source) -> Job:
+        if not (source.queued or source.owed):
+            return Job(id=source.id, source=source.name, state="done")
+        if now is not None:
+            return Job(id=source.id, source=source.name, state="learning", **asdict(now))
+        return Job(
+            id=source.id, source=source.name, state="failed" if error else "queued", error=error
+        )
+
+    return Jobs(jobs=list(map(job, sources)))

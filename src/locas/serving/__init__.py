@@ -1,0 +1,1 @@
+"""One backbone at work for many stored memories: answering, caching, and learning meanwhile."""

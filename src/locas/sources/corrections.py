@@ -1,0 +1,81 @@
+"""Finds dated statements that a later one contradicts: the same words around another value."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from locas.sources.excerpts import Excerpt
+from locas.sources.words import FUNCTION_WORDS, has_spaces, sentences
+
+Dated = tuple[str, int, str]
+"""A statement's ISO date, or nothing; its source's number; and its words."""
+
+_ASIDES = {"a", "an", "the", "now", "actually", "currently", "correction", "update", "instead"}
+_JOINERS = {"and", "of"}
+_LONGEST_VALUE = 4  # words
+_OF_THE_PAST = re.compile(
+    r"\b(was|were|did|used to|before|earlier|first|previous\w*|1\d{3}|20\d\d)\b|以前|原来",
+    re.IGNORECASE,
+)
+
+
+def outdated(statements: Iterable[Dated]) -> set[Dated]:
+    """Of two sources with one date, the later added is the later."""
+    alike: dict[tuple[str, ...], list[tuple[Dated, list[str]]]] = defaultdict(list)
+    for statement in sorted({each for each in statements if each[0]}):
+        words = _words(statement[2])
+        subject = next((n for n, w in enumerate(words) if w.lower() not in FUNCTION_WORDS), None)
+        if subject is not None:
+            alike[tuple(word.lower() for word in words[: subject + 1])].append((statement, words))
+    return {
+        old
+        for group in alike.values()
+        for number, (old, before) in enumerate(group)
+        if any(new[1] != old[1] and _conflict(before, after) for new, after in group[number + 1 :])
+    }
+
+
+def up_to_date(question: str, found: Sequence[tuple[int, Excerpt]]) -> list[Excerpt]:
+    """The excerpts, given with their sources' numbers, without the sentences that others of them
+    correct. A question about the past keeps all."""
+    if _OF_THE_PAST.search(question):
+        return [excerpt for _, excerpt in found]
+    parts = [[(e.date or "", n, each) for each in sentences(e.text)] for n, e in found]
+    wrong, kept = outdated(each for part in parts for each in part), []
+    for (_, excerpt), part in zip(found, parts, strict=True):
+        left = [each[2] for each in part if each not in wrong]
+        if len(left) == len(part):
+            kept.append(excerpt)
+        elif any(not text.startswith("Date: ") for text in left):
+            kept.append(replace(excerpt, text=" ".join(left)))
+    return kept
+
+
+def _words(statement: str) -> list[str]:
+    statement = statement.removeprefix("User: ")
+    if statement.startswith("Date: "):
+        return []
+    if not has_spaces(statement):
+        return re.findall(r"[0-9A-Za-z]+|\w", statement.replace("现在", ""))
+    return [w for w in re.findall(r"\w+(?:[.,:]\d+)*", statement) if w.lower() not in _ASIDES]
+
+
+def _conflict(before: list[str], after: list[str]) -> bool:
+    old, new, shared = list(before), list(after), 0
+    for end in (0, -1):
+        while old and new and old[end].lower() == new[end].lower():
+            del old[end], new[end]
+            shared += 1
+    return (
+        0 < len(old) <= _LONGEST_VALUE
+        and 0 < len(new) <= _LONGEST_VALUE
+        and shared >= max(2, min(len(old), len(new)) + 1)
+        and not any(word.lower() in FUNCTION_WORDS - _JOINERS for word in old + new)
+        and _kinds(old) == _kinds(new)
+    )
+
+
+def _kinds(value: list[str]) -> set[str]:
+    words = (word for word in value if word not in _JOINERS)
+    return {"number" if w[0].isdigit() else "name" if w[0].isupper() else "word" for w in words}

@@ -1,0 +1,44 @@
+"""What a memory is to know: as much as fits in its budget, less what has been corrected."""
+
+from collections.abc import Iterable, Sequence
+
+from locas.sources.corrections import outdated
+from locas.sources.shelf import GIVEN, Drill, Topic
+from locas.sources.words import size
+
+ROOMY = 20  # letters for each study slot in a layer, while the memory can still grow
+FULL = 100  # and the most, once it is at its budget
+
+
+def load(drills: Iterable[Drill]) -> int:
+    """What there is to hold: the letters in their distinct replies."""
+    return sum(map(size, {drill.reply for drill in drills}))
+
+
+def fullness(topics: Iterable[Topic], slots: int) -> float:
+    return sum(size(topic.excerpt.text) for topic in topics) / (FULL * max(1, slots))
+
+
+def fitting(topics: Sequence[Topic], slots: int) -> list[Topic]:
+    """All that are pinned or are the user's own examples, and the latest of the rest that fit."""
+    kept = {topic.id for topic in topics if topic.pinned or topic.writer == GIVEN}
+    used = fullness((topic for topic in topics if topic.id in kept), slots)
+    for topic in reversed(topics):
+        if topic.id not in kept:
+            used += fullness([topic], slots)
+            if used > 1 and kept:
+                break
+            kept.add(topic.id)
+    return [topic for topic in topics if topic.id in kept]
+
+
+def standing(drills: Sequence[Drill], topics: Sequence[Topic]) -> list[Drill]:
+    """Those of the topics' drills whose replies no later source contradicts."""
+    by_id = {topic.id: topic for topic in topics}
+    said = {
+        drill.id: (topic.excerpt.date or "", topic.source, drill.reply)
+        for drill in drills
+        if (topic := by_id.get(drill.topic))
+    }
+    wrong = outdated(said.values())
+    return [drill for drill in drills if drill.id in said and said[drill.id] not in wrong]

@@ -1,0 +1,56 @@
+"""A whole memory as one zip file: its catalogue, and the weights of each kept version."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from zipfile import ZIP_STORED, BadZipFile, ZipFile
+
+from locas.durable import whole_file
+from locas.errors import LocasError
+from locas.store.folder import CATALOGUE, Folder
+from locas.store.home import Home
+
+_PART = re.compile(rf"{re.escape(CATALOGUE)}|weights-\d{{1,18}}\.locas")
+
+
+def is_zip(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
+def save(folder: Folder, path: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix="locas-") as scratch:
+        folder.copy_to(Path(scratch))
+        with whole_file(path) as file, ZipFile(file, "w") as archive:
+            for part in sorted(Path(scratch).iterdir()):
+                archive.write(part, part.name)
+
+
+def restore(home: Home, name: str, path: Path, check: Callable[[bytes, str], object]) -> None:
+    """`check` is given each version's weights, and refuses damaged ones."""
+    foreign = LocasError(f"{path} is not a backup. `locas save --with-sources` writes those.")
+    with home.building(name) as place:
+        try:
+            with ZipFile(path) as archive:
+                parts = archive.infolist()
+                # Nothing in a backup is compressed, so it can't unpack to more than its size.
+                if CATALOGUE not in archive.namelist() or not all(
+                    _PART.fullmatch(part.filename) and part.compress_type == ZIP_STORED
+                    for part in parts
+                ):
+                    raise foreign
+                for part in parts:
+                    with archive.open(part) as stream, whole_file(place / part.filename) as file:
+                        shutil.copyfileobj(stream, file)
+        except (BadZipFile, EOFError, RuntimeError, ValueError) as error:
+            raise LocasError(f"{path} is truncated or damaged. Copy or save it again.") from error
+        folder = Folder(place)
+        folder.catalogue.sources()
+        if not (kept := folder.history.kept()):
+            raise foreign
+        for version in kept:
+            check(folder.weights_of(version.id), f"Version {version.id} in {path}")

@@ -1,0 +1,120 @@
+"""The versions of a memory's weights: which is current, and which are kept to go back to."""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass
+from sqlite3 import Connection
+from typing import Any
+
+from locas.errors import LocasError
+from locas.store import snapshots
+from locas.store.catalogue import now
+from locas.store.database import Database
+
+KEPT = 10  # versions, each the last that one command or call made
+ORIGIN = "origin"  # the call of weights that no source here made, which are always kept
+
+Change = Callable[[Connection], object]
+"""What a new version changes in the catalogue, in the same transaction."""
+
+_VERSION = "SELECT id, created, source, event, summary FROM versions"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `list` and `show` say of a version, without opening its weights."""
+
+    model: str
+    preset: str
+    width: int
+    layers: int
+    parameters: int
+    tokens: int
+    kind: str = "glu"
+    studied: int = 0
+    budget: int = 2048
+
+
+@dataclass(frozen=True)
+class Version:
+    id: int
+    created: str
+    source: int | None  # the source whose reading made it
+    event: str
+    summary: Summary
+
+
+class History:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def current(self) -> Version:
+        with self._database.connect() as database:
+            return _version(database.execute(f"{_VERSION} ORDER BY id DESC LIMIT 1").fetchone())
+
+    def kept(self) -> list[Version]:
+        """Oldest first."""
+        with self._database.connect() as database:
+            rows = database.execute(f"{_VERSION} WHERE state IS NOT NULL ORDER BY id")
+            return [_version(row) for row in rows]
+
+    def state(self, number: int) -> str:
+        with self._database.connect() as database:
+            row = database.execute(
+                "SELECT state FROM versions WHERE id = ?", (min(number, snapshots.WHOLE),)
+            ).fetchone()
+        if row is None or row[0] is None:
+            raise LocasError(f"Version {number} is not kept. `locas history` shows those that are.")
+        return str(row[0])
+
+    def innocent_of(self, sources: Collection[int]) -> list[Version]:
+        """The kept versions that were never trained on any of those, latest first."""
+        states = [(version, self.state(version.id)) for version in reversed(self.kept())]
+        with self._database.connect() as database:
+            return [each for each, state in states if not snapshots.saw(database, state, sources)]
+
+    def last_read(self) -> int | None:
+        """The source that the memory learned from last."""
+        with self._database.connect() as database:
+            row = database.execute(
+                "SELECT source FROM versions WHERE source IS NOT NULL ORDER BY id DESC LIMIT 1"
+            ).fetchone()
+        return row[0] if row else None
+
+    def add(self, version: Version, call: str, change: Change | None) -> None:
+        """Make it current. It replaces the last one that the same call made."""
+        with self._database.connect("write") as database:
+            database.execute("BEGIN IMMEDIATE")
+            if change is not None:
+                change(database)
+            event = version.event
+            if call != ORIGIN:
+                earlier = "SELECT event FROM versions WHERE call = ? AND state IS NOT NULL"
+                for (before,) in database.execute(earlier, (call,)):
+                    event = _joined(before, event)
+                database.execute("UPDATE versions SET state = NULL WHERE call = ?", (call,))
+            summary, state = json.dumps(asdict(version.summary)), snapshots.take(database)
+            database.execute(
+                "INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (version.id, now(), version.source, summary, event, call, state),
+            )
+            database.execute(
+                "UPDATE versions SET state = NULL WHERE id IN (SELECT id FROM versions "
+                "WHERE state IS NOT NULL AND call != ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
+                (ORIGIN, KEPT),
+            )
+
+
+def drop_all_but(database: Connection, versions: Collection[int]) -> None:
+    others = "id NOT IN (SELECT value FROM json_each(?))"
+    database.execute(f"DELETE FROM versions WHERE {others}", (json.dumps(list(versions)),))
+
+
+def _joined(before: str, event: str) -> str:
+    events = list(dict.fromkeys([*before.split("; "), event]))
+    return "; ".join(events if len(events) <= 3 else [events[0], "…", events[-1]])
+
+
+def _version(row: Any) -> Version:
+    number, created, source, event, summary = row
+    return Version(number, created, source, event, Summary(**json.loads(summary)))

@@ -1,0 +1,80 @@
+"""What a version of the weights had learned: its place in each source, and its drills' passes."""
+
+import json
+from collections.abc import Collection
+from sqlite3 import Connection
+
+from locas.store import index
+
+WHOLE = 2**62  # as a source's goal: all of its tokens
+NOTHING = '{"sources": [], "passes": []}'
+
+
+def take(database: Connection) -> str:
+    sources = database.execute("SELECT tokens, loss, finished, active, id FROM sources")
+    passes = database.execute("SELECT passes, id FROM drills WHERE passes")
+    return json.dumps({"sources": sources.fetchall(), "passes": passes.fetchall()})
+
+
+def restore(database: Connection, snapshot: str) -> None:
+    """Go back to it. Sources that it didn't have become inactive."""
+    active = {row[4] for row in json.loads(snapshot)["sources"] if row[3]}
+    for (source,) in database.execute("SELECT id FROM sources").fetchall():
+        index.set_active(database, source, source in active)
+    database.execute("UPDATE sources SET goal = 0, queued = 0")
+    _set_progress(database, snapshot)
+
+
+def rewind(database: Connection, snapshot: str) -> None:
+    """Go back to it, owing all that was learned since."""
+    database.execute(
+        "UPDATE sources SET goal = CASE WHEN finished THEN ? ELSE max(goal, tokens) END", (WHOLE,)
+    )
+    database.execute(
+        "UPDATE sources SET queued = 1 WHERE active AND id IN "
+        "(SELECT source FROM excerpts JOIN drills ON excerpts.id = excerpt WHERE passes)"
+    )
+    _set_progress(database, snapshot)
+
+
+def saw(database: Connection, snapshot: str, sources: Collection[int]) -> bool:
+    """Whether those weights were trained on any of the sources."""
+    state = json.loads(snapshot)
+    if any(row[0] and row[4] in sources for row in state["sources"]):
+        return True
+    drilled = {number for _, number in state["passes"]}
+    owners = database.execute(
+        "SELECT drills.id, source FROM drills JOIN excerpts ON excerpts.id = excerpt"
+    )
+    return any(number in drilled and source in sources for number, source in owners)
+
+
+def owed(database: Connection, snapshot: str, without: Collection[int]) -> tuple[int, int]:
+    """The tokens and the drills of the other sources that were learned since."""
+    state = json.loads(snapshot)
+    read = {row[4]: row[0] for row in state["sources"]}
+    passes = {number: count for count, number in state["passes"]}
+    sources = database.execute("SELECT id, tokens FROM sources WHERE active").fetchall()
+    drills = database.execute(
+        "SELECT drills.id, passes, source FROM drills JOIN excerpts ON excerpts.id = excerpt"
+    ).fetchall()
+    others = {number: tokens for number, tokens in sources if number not in without}
+    return (
+        sum(max(0, tokens - read.get(number, 0)) for number, tokens in others.items()),
+        sum(source in others and count > passes.get(n, 0) for n, count, source in drills),
+    )
+
+
+def _set_progress(database: Connection, snapshot: str) -> None:
+    state = json.loads(snapshot)
+    # The user's examples have no passages to read.
+    database.execute(
+        "UPDATE sources SET tokens = 0, loss = 0, finished = 0 "
+        "WHERE id IN (SELECT source FROM passages)"
+    )
+    database.executemany(
+        "UPDATE sources SET tokens = ?, loss = ?, finished = ? WHERE id = ?",
+        [(*row[:3], row[4]) for row in state["sources"]],
+    )
+    database.execute("UPDATE drills SET passes = 0")
+    database.executemany("UPDATE drills SET passes = ? WHERE id = ?", state["passes"])

@@ -1,0 +1,82 @@
+"""Trains a memory on drills: those that are due, or all of them again after its shape changed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from locas.backbone.frozen import Backbone
+from locas.memory.slots import Memory
+from locas.sources.shelf import Drill
+from locas.sources.syllabus import load
+from locas.study.growth import grow
+from locas.study.guard import guard_for
+from locas.study.packing import BATCH, Packer, example_of
+from locas.study.training import Trainer, pace
+
+REFRESHED = 1 / 3  # the share of its passes that a drill gets again
+
+
+@dataclass(frozen=True)
+class StudyProgress:
+    stage: Literal["reading", "writing", "compressing", "guarding", "training", "testing"]
+    done: int
+    total: int
+
+
+Tell = Callable[[StudyProgress], None]
+Learned = Callable[[Sequence[int]], None]
+"""Is given the drills of each step, and keeps that with the weights."""
+
+
+def train(
+    backbone: Backbone,
+    memory: Memory,
+    drills: Sequence[Drill],
+    seed: int,
+    learned: Learned,
+    progress: Tell,
+) -> int:
+    """Give the drills the passes that they lack, and return how many lacked any.
+
+    A drill's passes are kept with the weights, so a stopped study needs no other state.
+    """
+    seed += sum(drill.passes for drill in drills)
+    packer = Packer(backbone, drills, seed)
+    if due := packer.due:
+        progress(StudyProgress("guarding", 0, 1))
+        sample = [t for d in due[:: 1 + len(due) // 16] for t in example_of(backbone, d).reply]
+        ids = (backbone.tokens.opening + sample)[: backbone.window(None).size // 2]
+        grow(
+            backbone,
+            memory,
+            guard_for(backbone),
+            torch.tensor(ids, device=backbone.device),
+            load(drills),
+        )
+        _steps(backbone, memory, packer, seed, learned, progress)
+    return len(due)
+
+
+def refresh(backbone: Backbone, memory: Memory, drills: Sequence[Drill], progress: Tell) -> None:
+    """The end of a study over again, at the width that the memory has."""
+    known = [drill for drill in drills if drill.passes]
+    if known and memory.studied:
+        passes = Packer(backbone, known, 0).passes
+        again = [replace(drill, passes=round((1 - REFRESHED) * passes(drill))) for drill in known]
+        progress(StudyProgress("guarding", 0, 1))
+        _steps(backbone, memory, Packer(backbone, again, 0), 0, lambda _: None, progress)
+
+
+def _steps(
+    backbone: Backbone, memory: Memory, packer: Packer, seed: int, learned: Learned, progress: Tell
+) -> None:
+    total, done = sum(map(packer.passes, packer.due)), sum(drill.passes for drill in packer.due)
+    guard = guard_for(backbone)
+    trainer = Trainer(backbone, memory, guard, seed)
+    for batch, pack in packer.packs(guard):
+        progress(StudyProgress("training", done, total))
+        trainer.step(pack, pace(done / total) * min(1, len(batch) / BATCH) ** 0.5)
+        learned([drill.id for drill in batch])
+        done += len(batch)

@@ -1,0 +1,28 @@
+import datetime
+
+import locas
+from locas.store.home import Home
+
+
+def test_what_the_user_says_outlasts_the_process_and_the_models_words_dont(
+    cli, tiny_folder, by_rule
+):
+    lines = "My dog is called Biscuit.\n\nIs it raining?\nMy dog is called Biscuit.\n/exit\nI was not heard.\n"
+    cli("chat", "me", "--learn", "-m", tiny_folder, "--max-tokens", "4", stdin=lines)
+
+    catalogue, today = Home().folder("me").catalogue, datetime.date.today().isoformat()
+    (source,) = catalogue.sources()
+    assert "".join(catalogue.text(source.id)) == f"Date: {today}\nUser: My dog is called Biscuit.\n"
+    assert (source.date, source.finished, source.queued) == (today, True, False)
+    assert locas.open("me").memory.studied
+    assert (
+        f"[1] chat {today}"
+        in cli("chat", "me", "--max-tokens", "4", stdin="What's my dog's name?").stderr
+    )
+
+
+def test_without_learn_nothing_changes(cli, notes):
+    before = cli.json("show", notes)
+    assert cli("chat", notes, "--max-tokens", "4", stdin="I keep bees.\n").stdout.strip()
+    assert cli.json("show", notes) == before
+    assert "no memory named" in cli.error("chat", "other")

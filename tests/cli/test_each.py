@@ -1,0 +1,173 @@
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+import torch
+from programs import free_port
+
+import locas
+
+PARTS = {
+    "a.txt": slice(0, 900),
+    "b c.md": slice(900, 1200),
+    "sub/x.txt": slice(1200, 1700),
+    "sub/y.txt": slice(1700, 2500),
+}
+MEMORIES = {"a": ["a.txt"], "b-c": ["b c.md"], "sub": ["sub/x.txt", "sub/y.txt"]}
+
+
+@pytest.fixture
+def docs():
+    Path("docs/sub").mkdir(parents=True)
+    for name, part in PARTS.items():
+        Path("docs", name).write_text(tiny.STORY[part], encoding="utf-8")
+    return "docs"
+
+
+def assert_same(name, other):
+    ours, theirs = locas.open(name, dtype="float32"), locas.open(other, dtype="float32")
+    assert ours.memory.tokens == theirs.memory.tokens
+    torch.testing.assert_close(
+        tiny.logits(ours.hf_model), tiny.logits(theirs.hf_model), atol=2e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("variant", ["llama", "gpt2"])
+def test_each_memory_is_what_it_would_have_been_alone(cli, docs, variant, tmp_path):
+    how = [
+        "-m",
+        tiny.save(tmp_path / "model", variant=variant),
+        "--window",
+        "128",
+        "--dtype",
+        "float32",
+    ]
+    found = cli.json("read", "many", docs, "--each", "--batch", "2", *how)
+    assert [each["name"] for each in found["memories"]] == [f"many.{name}" for name in MEMORIES]
+    for (name, files), each in zip(MEMORIES.items(), found["memories"], strict=True):
+        alone = cli.json("read", name, *(f"docs/{file}" for file in files), *how)
+        assert each["perplexity"] == pytest.approx(alone["perplexity"], rel=1e-4)
+        assert_same(name, f"many.{name}")
+    assert cli.json("read", "many", docs, "--each")["tokens"] == 0
+
+
+def test_two_files_never_share_a_memory(cli, docs):
+    Path("docs/a.md").write_text("Another text.")
+    assert "would both be the memory many.a" in cli.error("read", "many", docs, "--each")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The address of two nodes on loopback, with one worker each, and their processes."""
+    ray, port, nodes = str(Path(sys.executable).with_name("ray")), free_port(), []
+    shared = [
+        "--block",
+        "--num-cpus=1",
+        "--object-store-memory=100000000",
+        "--node-ip-address=127.0.0.1",
+        "--disable-usage-stats",
+    ]
+
+    def stop(node):
+        for process in [*node.children(recursive=True), node]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
+        patch.setenv("RAY_AUTH_MODE", "disabled")
+        head = [
+            "--head",
+            f"--port={port}",
+            "--include-dashboard=false",
+            f"--temp-dir={stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))}",
+        ]
+        for role in (head, [f"--address=127.0.0.1:{port}"]):
+            nodes.append(
+                psutil.Popen(
+                    [ray, "start", *role, *shared],
+                    stdout=subprocess.PIPE,
+                    text=True,
+                    env={**os.environ, "PYTHONUNBUFFERED": "1"},
+                )
+            )
+            stack.callback(stop, nodes[-1])
+            assert any("Ray runtime started" in line for line in nodes[-1].stdout)
+        yield f"127.0.0.1:{port}", nodes
+
+
+def test_on_ray_with_a_worker_killed_every_memory_equals_a_local_one(
+    cli, docs, tiny_folder, cluster
+):
+    address, nodes = cluster
+    how = ["--each", "-m", tiny_folder, "--window", "128", "--dtype", "float32"]
+    killed, ended = [], threading.Event()
+
+    def kill_one_at_work():
+        while not killed and not ended.is_set():
+            for process in nodes[1].children(recursive=True):
+                with suppress(psutil.Error):
+                    if not killed and "ray::_run" in " ".join(process.cmdline()):
+                        process.send_signal(signal.SIGKILL)
+                        killed.append(process)
+            time.sleep(0.02)
+
+    cli("read", "local", docs, *how, "--max-tokens", "65")
+    cli("cp", "local.sub", "far.sub")
+    cli("read", "local", docs, *how)
+    threading.Thread(target=kill_one_at_work).start()
+    try:
+        cli("read", "far", docs, *how, "--ray", address)
+    finally:
+        ended.set()
+
+    assert killed
+    assert_same("far.sub", "local.sub")
+    cli("read", "whole", docs, *how)
+    for name in ("a", "b-c"):
+        assert_same(f"far.{name}", f"whole.{name}")
+    assert cli.json("ask", "far.sub", "Who is Corvin Ashgrove?", "--max-tokens", "1")["sources"]
+
+
+def test_an_eval_on_ray_equals_a_local_one(cli, story, tiny_folder, cluster, monkeypatch):
+    command = [
+        "eval",
+        "pg19",
+        story,
+        "-m",
+        tiny_folder,
+        "--window",
+        "64",
+        "--checkpoints",
+        "200",
+        "--method",
+        "locas",
+        "--dtype",
+        "float32",
+    ]
+    local = cli.json(*command)
+    monkeypatch.setenv("LOCAS_HOME", "elsewhere")
+    monkeypatch.setattr(
+        "locas.evals.methods._LoopReader.read", lambda *_: pytest.fail("The driver read")
+    )
+    for ours, theirs in zip(
+        cli.json(*command, "--ray", cluster[0])["rows"], local["rows"], strict=True
+    ):
+        assert ours["checkpoints"][0]["perplexity"] == pytest.approx(
+            theirs["checkpoints"][0]["perplexity"], rel=1e-4
+        )
+
+
+def test_a_cluster_that_isnt_there_is_said_at_once(cli, docs, tiny_folder):
+    assert "Can't join" in cli.error(
+        "read", "far", docs, "--each", "-m", tiny_folder, "--ray", f"127.0.0.1:{free_port()}"
+    )

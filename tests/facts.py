@@ -1,0 +1,19 @@
+"""Short invented texts that share no telling word."""
+
+from pathlib import Path
+
+TEXTS = {
+    "ferry.txt": "The Quillhaven ferry is called Zephyrine. It carries 340 passengers.\n",
+    "orchard.txt": "Marisol Vantongeren planted the orchard in 1887. Its pears are named Goldenrod.\n",
+    "comet.txt": "Comet Balthazar returns every 61 years. Its tail was painted by Ottoline Krasko.\n",
+}
+
+
+def write():
+    for name, text in TEXTS.items():
+        Path(name).write_text(text, encoding="utf-8")
+    return list(TEXTS)
+
+
+def bytes_under(folder):
+    return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()).lower()
