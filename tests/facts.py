@@ -4,8 +4,8 @@ from pathlib import Path
 
 TEXTS = {
     "ferry.txt": "The Quillhaven ferry is called Zephyrine. It carries 340 passengers.\n",
-    "orchard.txt": "Marisol Vantongeren planted the orchard in 1887. Its pears are named Goldenrod.\n",
-    "comet.txt": "Comet Balthazar returns every 61 years. Its tail was painted by Ottoline Krasko.\n",
+    "orchard.txt": "Marisol Vantongeren planted the orchard in 1887. It grows Goldenrod pears.\n",
+    "comet.txt": "Comet Balthazar returns every 61 years. Ottoline Krasko painted its tail.\n",
 }
 
 

@@ -86,6 +86,7 @@ class Recipe:
 
 PRESETS = {
     "default": Recipe(name="default"),
+    "fast": Recipe(name="fast", chunk=512, depth=0.2),
     "paper": Recipe(
         name="paper",
         width=64,

@@ -7,7 +7,7 @@ from locas.store.home import Home
 def test_what_the_user_says_outlasts_the_process_and_the_models_words_dont(
     cli, tiny_folder, by_rule
 ):
-    lines = "My dog is called Biscuit.\n\nIs it raining?\nMy dog is called Biscuit.\n/exit\nI was not heard.\n"
+    lines = "My dog is called Biscuit.\n\nIs it raining?\n" * 2 + "/exit\nI was not heard.\n"
     cli("chat", "me", "--learn", "-m", tiny_folder, "--max-tokens", "4", stdin=lines)
 
     catalogue, today = Home().folder("me").catalogue, datetime.date.today().isoformat()

@@ -1,4 +1,5 @@
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -67,13 +68,16 @@ def test_two_files_never_share_a_memory(cli, docs):
 
 @pytest.fixture(scope="module")
 def cluster():
-    """The address of two nodes on loopback, with one worker each, and their processes."""
+    """The address of two nodes on loopback, with one worker each, and their processes.
+
+    Ray would swap 127.0.0.1 for the machine's outside address.
+    """
     ray, port, nodes = str(Path(sys.executable).with_name("ray")), free_port(), []
     shared = [
         "--block",
         "--num-cpus=1",
         "--object-store-memory=100000000",
-        "--node-ip-address=127.0.0.1",
+        "--node-ip-address=127.0.0.2",
         "--disable-usage-stats",
     ]
 
@@ -83,15 +87,15 @@ def cluster():
                 process.kill()
 
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
-        patch.setenv("RAY_AUTH_MODE", "disabled")
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         head = [
             "--head",
             f"--port={port}",
             "--include-dashboard=false",
             f"--temp-dir={stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))}",
         ]
-        for role in (head, [f"--address=127.0.0.1:{port}"]):
+        for role in (head, [f"--address=127.0.0.2:{port}"]):
             nodes.append(
                 psutil.Popen(
                     [ray, "start", *role, *shared],
@@ -102,7 +106,7 @@ def cluster():
             )
             stack.callback(stop, nodes[-1])
             assert any("Ray runtime started" in line for line in nodes[-1].stdout)
-        yield f"127.0.0.1:{port}", nodes
+        yield f"127.0.0.2:{port}", nodes
 
 
 def test_on_ray_with_a_worker_killed_every_memory_equals_a_local_one(

@@ -74,7 +74,7 @@ def test_lifelong_follows_every_text_through_each_method(cli, articles, tiny_fol
         [0, 2],
     )
     assert rows["forget: the others"]["drift"] != rows["sequence"]["drift"]
-    assert "Of alone" in cli("eval", "lifelong", articles, "-m", tiny_folder, *methods).stdout
+    assert "plain, after 2" in cli("eval", "lifelong", articles, "-m", tiny_folder, *methods).stdout
     assert cli.json("report", "r.json")["plots"] == ["report/lifelong-capacity.png"]
 
 

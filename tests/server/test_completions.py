@@ -1,3 +1,4 @@
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -111,15 +112,17 @@ def test_what_real_clients_send_is_taken(server):
     ids=range(7),
 )
 def test_errors_have_openais_shape(server, model, question, options, error, words):
-    with pytest.raises(error, match=words) as raised:
+    with pytest.raises(error) as raised:
         server.chat(model, question, **options)
+    assert words in str(raised.value.body)
     assert set(raised.value.body) == {"message", "type", "param", "code"}
 
 
-@pytest.mark.parametrize("stream", ["true", "false"])
+@pytest.mark.parametrize("stream", [True, False])
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(server, stream):
     server.chat("notes", "Why?")
-    body = f'{{"model":"notes","prompt":"A","n":8,"max_tokens":2000,"frequency_penalty":-2,"stream":{stream}}}'
+    endless = {"n": 8, "max_tokens": 2000, "frequency_penalty": -2}
+    body = json.dumps({"model": "notes", "prompt": "A", "stream": stream, **endless})
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
         head = (
             "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"

@@ -7,7 +7,7 @@ import pytest
 import locas
 from locas.sources.turns import told_in
 
-DAY = 1_930_000_000  # 2031-02-28
+DAY = 1_930_040_000  # 2031-02-28
 
 
 def chatgpt(*said):

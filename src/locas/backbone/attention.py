@@ -75,9 +75,9 @@ class Pass:
             elif self.owners is not None:
                 owner = self.owners[-len(latest) :, None]
                 hidden |= (owner != self.owners) & ((self.owners != TRUNK) | (owner < TRUNK))
-            mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            mask = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
             self.masks[span] = torch.cat([mask] * group, dim=-2)
-        return self.masks[span]
+        return self.masks[span].to(query.device)
 
 
 # Not an argument of the forward pass, since some models don't hand theirs down to attention.
@@ -161,7 +161,7 @@ def _in_blocks(
             x[0]
             .transpose(0, 1)
             .float()
-            .index_select(0, at.flatten())
+            .index_select(0, at.flatten().to(x.device))
             .unflatten(0, at.shape)
             .transpose(1, 2)
         )
@@ -171,7 +171,7 @@ def _in_blocks(
     keys, values = gathered(key, blocks.columns), gathered(value, blocks.columns)
     output = _spelled_out(queries, keys, values, mask, softcap, None)
     output = output.view(branches, heads, longest, -1).transpose(1, 2).flatten(0, 1)
-    return output.index_select(0, blocks.places)[None].to(query.dtype)
+    return output.index_select(0, blocks.places.to(output.device))[None].to(query.dtype)
 
 
 def _spelled_out(

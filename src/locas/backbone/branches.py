@@ -49,7 +49,12 @@ class Branches:
         if wanted.float().mean() < 0.8:
             self._positions, self._owners = self._positions[wanted], self._owners[wanted]
             for tensors in (self._window.keys, self._window.values):
-                tensors.update({layer: tensor[:, :, wanted] for layer, tensor in tensors.items()})
+                tensors.update(
+                    {
+                        layer: tensor[:, :, wanted.to(tensor.device)]
+                        for layer, tensor in tensors.items()
+                    }
+                )
 
 
 def common_start(prompts: Sequence[Sequence[int]]) -> int:

@@ -1,20 +1,26 @@
 """Chooses the device, and the fastest dtype that is safe on it."""
 
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 import torch
 
 from locas.errors import LocasError
 
 # float16 is left out: the gradients of activations underflow in it.
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+INT8 = "int8"  # for the frozen projections, with all else in the default dtype
+SPREAD = "auto"  # as a device: all the GPUs there are
 
 
 def choose_device(wanted: str | torch.device | None) -> torch.device:
-    if wanted is None:
+    if wanted in (None, SPREAD):
         if torch.cuda.is_available():
             return torch.device("cuda")
         return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     try:
-        device = torch.device(wanted)
+        device = torch.device(str(wanted))
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda", "mps"):
@@ -25,11 +31,11 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
 
 
 def choose_dtype(wanted: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    if wanted is None:
+    if wanted is None or dtype_name(wanted) == INT8:
         return torch.bfloat16 if has_native_bfloat16(device) else torch.float32
     name = dtype_name(wanted)
     if name not in DTYPES:
-        raise LocasError(f"The dtype must be {' or '.join(DTYPES)}, not {name}.")
+        raise LocasError(f"The dtype must be {', '.join(DTYPES)} or {INT8}, not {name}.")
     return DTYPES[name]
 
 
@@ -44,6 +50,17 @@ def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    memory = psutil.virtual_memory()
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return max(0, min(memory.available, limit - psutil.Process().memory_info().rss))
+    return memory.available
 
 
 def synchronise(device: torch.device) -> None:

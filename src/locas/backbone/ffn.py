@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -52,12 +52,14 @@ class Ffn:
     @torch.no_grad()
     def slots(self, a: Tensor) -> Slots:
         """For inputs (tokens, hidden). A mixture gives those of the experts that they use most."""
+        device, a = a.device, a.to(next(self.layer.parameters(), a).device)
         if self._router is None:
             keys, values = torch.cat([rows(each) for each in self.readers]), rows(self.writer).T
             reads = torch.cat([reader(a) for reader in self.readers], dim=1)
         else:
             keys, values = self._most_used(self._router(a)[2])
             reads = a @ keys.T
+        keys, values, reads = keys.to(device), values.to(device), reads.to(device)
         if not self.gated:
             return Slots(keys, keys, values, self._act(reads))
         (gates, keys), (at_gates, at_keys) = keys.chunk(2), reads.chunk(2, dim=1)
@@ -95,7 +97,7 @@ class Addition:
 
     def __call__(self, _: nn.Module, __: object, output: Tensor) -> Tensor:
         extra = self._extra(self._inputs.pop(get_ident()).flatten(0, -2))
-        return output if extra is None else output + extra.to(output.dtype).view(output.shape)
+        return output if extra is None else output + extra.to(output).view(output.shape)
 
 
 def stored_as(projection: nn.Module) -> Literal["rows", "columns"]:
@@ -105,7 +107,7 @@ def stored_as(projection: nn.Module) -> Literal["rows", "columns"]:
 
 def rows(projection: nn.Module) -> Tensor:
     """Its matrix as (outputs, inputs)."""
-    weight = projection.get_parameter("weight").detach()
+    weight = cast(Tensor, projection.weight).detach()
     return weight if stored_as(projection) == "rows" else weight.T
 
 

@@ -6,6 +6,7 @@ the precision of bfloat16. Fine-tuning moves small weights by far more than that
 
 import base64
 import hashlib
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,10 +15,13 @@ from torch import nn
 _PER_MATRIX = 4
 _STRIDE = 2_654_435_761  # a prime, so that the samples scatter over rows and columns
 _RELATIVE, _ABSOLUTE = 2**-7, 1e-6
+_remembered: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
 def fingerprint(model: nn.Module) -> str:
     """A digest of the matrices' shapes, a colon, and the sampled weights in base64."""
+    if model in _remembered:
+        return _remembered[model]
     named = dict(model.named_parameters(remove_duplicate=False))  # the head, tied or not
     matrices = [named[name].detach() for name in sorted(named) if named[name].ndim == 2]
     samples = []
@@ -27,6 +31,11 @@ def fingerprint(model: nn.Module) -> str:
     shapes = hashlib.sha256(str([list(matrix.shape) for matrix in matrices]).encode())
     values = torch.cat(samples).numpy().astype("<f4").tobytes()
     return f"{shapes.hexdigest()[:16]}:{base64.b64encode(values).decode()}"
+
+
+def remember_fingerprint(model: nn.Module) -> None:
+    """Before its weights are rounded by more than the comparison allows."""
+    _remembered[model] = fingerprint(model)
 
 
 def same_backbone(first: str, second: str) -> bool:

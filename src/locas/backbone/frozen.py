@@ -1,7 +1,7 @@
 """A Hugging Face model as the rest of Locas sees it: FFNs to sit beside, and passes to run."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -12,10 +12,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from locas.backbone import attention, self_check
 from locas.backbone.architectures import BUILT_IN, architecture_of, unsupported
 from locas.backbone.attention import Flow, Pass
+from locas.backbone.devices import INT8, dtype_name, free_bytes
 from locas.backbone.ffn import Addition, find_ffns
 from locas.backbone.fingerprint import fingerprint
 from locas.backbone.head import Head
+from locas.backbone.int8 import is_quantised
 from locas.backbone.positions import largest_window, rope_frequencies
+from locas.backbone.recomputing import recomputed
 from locas.backbone.tokens import Tokens
 from locas.backbone.window import Window
 from locas.errors import LocasError, require_at_least
@@ -53,6 +56,10 @@ class Backbone:
         self.ffn_width = min(ffn.width for ffn in self.ffns)
         self.positions = largest_window(self.config)
         self.frequencies = rope_frequencies(model, self.architecture)
+        # Where a model is spread over several devices, the memory stays on its head's.
+        spread = len({weight.device for weight in model.parameters()}) > 1
+        self._home = self.device if spread else None
+        self.quantised = is_quantised(model)
         self.beside: Beside | None = None
         self.unfrozen: set[Tensor] = set()  # a baseline's own weights inside the model
 
@@ -74,6 +81,11 @@ class Backbone:
         return len(self.ffns)
 
     @property
+    def head_size(self) -> int:
+        own = getattr(self.config, "head_dim", None)
+        return int(own or self.hidden_size // self.config.num_attention_heads)
+
+    @property
     def head(self) -> Head:
         return Head.of(self.model)
 
@@ -84,6 +96,11 @@ class Backbone:
     @property
     def dtype(self) -> torch.dtype:
         return self.head.weight.dtype
+
+    @property
+    def precision(self) -> str:
+        """What `--dtype` would load it as it is."""
+        return INT8 if self.quantised else dtype_name(self.dtype)
 
     @property
     def stop_tokens(self) -> set[int]:
@@ -130,11 +147,11 @@ class Backbone:
 
     def forward(self, ids: Tensor, passes: Sequence[tuple[Pass, int]]) -> Tensor:
         positions = torch.cat([each.positions[-length:] for each, length in passes])
-        with self._frozen(), attention.during(passes):
+        with self._frozen(), attention.during(passes), self._sparing(len(ids)):
             output = self.model.base_model(
                 input_ids=ids[None], position_ids=positions[None], use_cache=False
             )
-        hidden: Tensor = output.last_hidden_state[0]
+        hidden: Tensor = output.last_hidden_state[0].to(ids.device)
         return hidden
 
     @torch.no_grad()
@@ -146,7 +163,7 @@ class Backbone:
         self.make_room(window, len(ids))
         hooks = [
             ffn.layer.register_forward_hook(
-                lambda _, __, out: streams.append(out[0].flatten(0, -2))
+                lambda _, __, out: streams.append(out[0].flatten(0, -2).to(self.device))
             )
             for ffn in self.ffns
         ]
@@ -172,7 +189,15 @@ class Backbone:
             self._hooks.pop().remove()
 
     def _extra(self, layer: int, a: Tensor) -> Tensor | None:
-        return self.beside(layer, a) if self.beside else None
+        return self.beside(layer, a.to(self._home or a.device)) if self.beside else None
+
+    def _sparing(self, tokens: int) -> AbstractContextManager[None]:
+        """Checkpointing, if the FFNs' activations could take over half of what is free."""
+        kept = 3 * tokens * self.ffn_width * self.depth * self.dtype.itemsize
+        traced = torch.is_grad_enabled() and not self.unfrozen
+        if traced and 2 * kept > free_bytes(self.device):
+            return recomputed(self.ffns, self._frozen)
+        return nullcontext()
 
     def _check_itself(self) -> None:
         if problem := self_check.problem_with(self):
@@ -225,9 +250,13 @@ def _check_usable(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokeni
     if tokenizer.vocab_size > model.config.get_text_config().vocab_size:
         raise LocasError(f"The tokenizer has more tokens than {name} has. Use the model's own.")
     if getattr(model.config, "quantization_config", None):
-        raise LocasError(f"{name} is quantised, so its slots can't be cloned. Use the original.")
-    if len({weight.device for weight in model.parameters()}) > 1:
-        raise LocasError(f"{name} is spread over several devices. Move it to one.")
+        raise LocasError(
+            f"{name} is quantised, so its slots can't be cloned. Load the original as int8."
+        )
+    if any(weight.is_meta for weight in model.parameters()):
+        raise LocasError(
+            f"{name} doesn't fit on the devices, and part is offloaded. Try --dtype int8."
+        )
     hooks = (hook for module in model.modules() for hook in module._forward_hooks.values())
     if any(isinstance(hook, Addition) for hook in hooks):
         raise LocasError(f"{name} already has a memory attached. Call detach() on that one first.")

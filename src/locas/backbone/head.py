@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-_BLOCK_LOGITS = 2**24  # the most logits held at once
+BLOCK_LOGITS = 2**24  # the most logits held at once
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Head:
         return at_logits.to(self.weight.dtype) @ self.weight * self.scale
 
     def _blocks(self, hidden: Tensor, other: Tensor) -> "zip[tuple[Tensor, Tensor]]":
-        count = -(-len(hidden) * len(self.weight) // _BLOCK_LOGITS)
+        count = -(-len(hidden) * len(self.weight) // BLOCK_LOGITS)
         return zip(hidden.chunk(count), other.chunk(count), strict=True)
 
 

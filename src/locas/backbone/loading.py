@@ -21,10 +21,12 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
+from locas.backbone import int8, shapes
 from locas.backbone.architectures import BUILT_IN, unsupported
-from locas.backbone.devices import choose_device, choose_dtype
+from locas.backbone.devices import INT8, SPREAD, choose_device, choose_dtype, dtype_name, free_bytes
 from locas.backbone.ffn import find_ffns
-from locas.errors import LocasError
+from locas.backbone.fingerprint import remember_fingerprint
+from locas.errors import LocasError, require_extra
 
 T = TypeVar("T")
 
@@ -33,13 +35,37 @@ def load_pretrained(
     name: str, device: str | torch.device | None, dtype: str | torch.dtype | None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A cached model needs no network, and so stays the one that its memories were made with."""
+    spread, quantised = device == SPREAD, dtype is not None and dtype_name(dtype) == INT8
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
+    if spread:
+        require_extra("A model on several devices", "large", "accelerate")
+        if quantised:
+            raise LocasError("An int8 backbone is kept on one device. Name it with --device.")
     if Path(name).expanduser().is_dir():
         name = str(Path(name).expanduser().resolve())
-    model, tokenizer = fetched(name, partial(_load, name, dtype))
-    torch.nn.Module.to(model, device)
+    if name.startswith(shapes.PREFIX):
+        model, tokenizer = shapes.build(name, device, dtype)
+    else:
+        # In its own dtype, a file is mapped and not copied, so it can be larger than the RAM.
+        loading = partial(_load, name, "auto" if quantised else dtype, SPREAD if spread else None)
+        model, tokenizer = fetched(name, loading)
+    if quantised:
+        _quantise(model, dtype)
+    if not spread:
+        torch.nn.Module.to(model, device)
     return model, tokenizer
+
+
+def _quantise(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """It keeps the original's fingerprint, so that their memories are each other's too."""
+    remember_fingerprint(model)
+    for ffn in find_ffns(model.name_or_path, model):
+        int8.quantise(ffn.layer, dtype)
+    if not int8.is_quantised(model):
+        raise LocasError(f"{model.name_or_path} has no linear layers for int8. Leave out --dtype.")
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
 
 
 def fetched(name: str, load: Callable[[bool], T]) -> T:
@@ -56,7 +82,7 @@ def fetched(name: str, load: Callable[[bool], T]) -> T:
 
 
 def _load(
-    name: str, dtype: torch.dtype, local: bool
+    name: str, dtype: torch.dtype | str, device_map: str | None, local: bool
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     config, _ = PreTrainedConfig.get_config_dict(name, local_files_only=local)
     if not config:
@@ -65,9 +91,12 @@ def _load(
     tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=local, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LocasError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    if isinstance(dtype, torch.dtype) and device_map is None:
+        _check_room(name, dtype, local)
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         name,
         dtype=dtype,
+        device_map=device_map,
         local_files_only=local,
         trust_remote_code=False,
         use_safetensors=True,
@@ -90,6 +119,20 @@ def _check_shape(name: str, model_type: str, local: bool) -> None:
         raise unsupported(name, model_type, "it is not a causal language model")
     with torch.device("meta"):
         find_ffns(name, AutoModelForCausalLM.from_config(config))
+
+
+def _check_room(name: str, dtype: torch.dtype, local: bool) -> None:
+    """Before the weights are downloaded. Those that must be converted are held in RAM."""
+    config = AutoConfig.from_pretrained(name, local_files_only=local, trust_remote_code=False)
+    if config.dtype == dtype:
+        return
+    with torch.device("meta"):
+        needed = AutoModelForCausalLM.from_config(config).num_parameters() * dtype.itemsize
+    if needed > (free := free_bytes(torch.device("cpu"))):
+        raise LocasError(
+            f"{name} needs {needed / 1e9:.1f} GB of RAM in {dtype_name(dtype)}, and "
+            f"{free / 1e9:.1f} GB is free. Try --dtype bfloat16 or int8, or a smaller model."
+        )
 
 
 def _explain(name: str, error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The `locas` command. Torch is imported only inside the commands that need a model."""
 
 import io
+import re
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ from locas.cli import ask, bench, chat, evaluate, export, manage, read, report, 
 from locas.cli.output import printable
 from locas.errors import LocasError
 
+_NO_ROOM = "out of memory|can't allocate memory|not enough memory"
 _RESUMING = ("read", "study", "eval", "forget", "rebuild")
 
 
@@ -27,9 +29,9 @@ class _Commands(click.Group):
         except OSError as error:
             raise click.ClickException(printable(str(error))) from error
         except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and "out of memory" not in str(error):
+            if not isinstance(error, MemoryError) and not re.search(_NO_ROOM, str(error)):
                 raise
-            advice = "Try a smaller --window or model, or --device cpu."
+            advice = "Try --dtype int8, a smaller --window or --batch, or another --device."
             raise click.ClickException(f"The device ran out of memory. {advice}") from error
         except KeyboardInterrupt:
             resumes = " The same command resumes." if ctx.invoked_subcommand in _RESUMING else ""

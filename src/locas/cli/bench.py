@@ -1,6 +1,7 @@
 """`locas bench`."""
 
 from dataclasses import asdict
+from typing import Any
 
 import click
 
@@ -10,12 +11,19 @@ from locas.errors import LocasError, require_extra
 from locas.recipe import DEFAULT_MODEL
 from locas.report.tables import figure
 
-_METHODS = ["locas", "locas-paper", "temp-lora"]
+_METHODS = ["locas", "locas-fast", "locas-paper", "temp-lora"]
+_WORK = ["reading", "generation", "study"]
 
 
 @click.command()
 @click.argument("file")
-@click.option("-m", "--model", default=DEFAULT_MODEL, show_default=True, help="Hub name or folder.")
+@click.option(
+    "-m",
+    "--model",
+    default=DEFAULT_MODEL,
+    show_default=True,
+    help="Hub name, folder, or random:qwen3-1.7b.",
+)
 @click.option(
     "--max-tokens",
     type=click.IntRange(min=2),
@@ -35,6 +43,8 @@ _METHODS = ["locas", "locas-paper", "temp-lora"]
     type=click.FloatRange(0, 1, min_open=True),
     help="Temp-LoRA's learning rate. Default: the best of three, chosen once for each model.",
 )
+@click.option("--roofline", is_flag=True, help="Instead, compare its work with the device's limit.")
+@click.option("--work", type=click.Choice(_WORK), multiple=True, help="With --roofline: only this.")
 @click.option("--threads", type=click.IntRange(min=1), help="CPU threads. Default: torch's choice.")
 @options.window
 @options.encoding
@@ -47,6 +57,8 @@ def bench(
     max_tokens: int,
     methods: tuple[str, ...],
     lora_lr: float | None,
+    roofline: bool,
+    work: tuple[str, ...],
     threads: int | None,
     window: int | None,
     encoding: str | None,
@@ -62,12 +74,26 @@ def bench(
     from locas.sources.files import checked_inputs
 
     chosen = [method for method in _METHODS if method in methods or not methods]
-    if "temp-lora" in chosen:
+    if work and not roofline:
+        raise LocasError("--work is an option of --roofline. Add that.")
+    if "temp-lora" in chosen and not roofline:
         require_extra("Temp-LoRA", "bench", "peft")
     with checked_inputs([file], encoding) as inputs:
         note_inputs(inputs)
         if len(inputs.files) > 1:
             raise LocasError(f"{file} is a folder of several texts, and bench takes one.")
+        if roofline:
+            from locas.evals.roofline import measure
+
+            preset = (
+                chosen[0].removeprefix("locas-") if chosen[0].startswith("locas-") else "default"
+            )
+            loading = model, device, dtype
+            found = measure(
+                inputs.files[0], loading, max_tokens, window, preset, work or _WORK, threads, note
+            )
+            result(as_json, found, _roofline_text(found))
+            return
         from locas.evals import bench as benchmark
         from locas.evals.bench_runs import prepare
 
@@ -100,3 +126,21 @@ def bench(
     if outcome.lora_learning_rate is not None:
         lines.append(f"Temp-LoRA's learning rate is {outcome.lora_learning_rate:g}.")
     result(as_json, asdict(outcome), "\n".join(lines))
+
+
+def _roofline_text(found: dict[str, Any]) -> str:
+    header = ["Work", "Tokens", "GFLOP needed", "Seconds at the limit", "Seconds taken", "Share"]
+    rows = [
+        [
+            row["work"],
+            f"{row['tokens']:,}",
+            f"{row['gflop']:,.0f}",
+            f"{row['gflop'] / found['gflops']:.2f}",
+            f"{row['seconds']:.2f}",
+            f"{row['share']:.0%}",
+        ]
+        for row in found["rows"]
+    ]
+    heading = "{model}, {dtype}, {hardware}: {gflops:,.0f} GFLOP/s in one large matrix product"
+    ram = figure(found["peak_ram_gb"], ".2f", " GB of RAM at the peak.")
+    return f"{heading.format(**found)}\n\n{table(header, rows)}\n\n{ram}"

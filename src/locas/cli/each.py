@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from locas.cli.output import result, table
+from locas.cli.output import note_ram, result, table
 from locas.errors import LocasError
 from locas.report.tables import figure
 from locas.store.home import Home
@@ -52,12 +52,14 @@ def run(
     from locas.cli.progress import steps
     from locas.cluster.reading import read_each_on
     from locas.cluster.workers import joined
+    from locas.learn.footprint import of_reading
     from locas.model.many import read_each
 
     found: dict[str, dict[str, Any]] = {}
     with steps() as say, ExitStack() as stack:
         backbone = Backbone(*load_pretrained(*loading))
-        backbone.window(task.window)  # refuses a bad one before any memory is made
+        streams = 1 if ray else min(batch, len(groups))
+        note_ram(of_reading(backbone, task.recipe, task.window, streams).total)
         if ray is None:
             reports = read_each(backbone, groups, task, batch, say)
         else:

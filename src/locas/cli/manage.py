@@ -10,7 +10,7 @@ from locas.cli.output import confirm, note, result, table
 from locas.durable import write_whole
 from locas.errors import LocasError
 from locas.report.tables import figure
-from locas.sources.syllabus import fitting, fullness
+from locas.sources.syllabus import fitting, fullness, study_slots
 from locas.store import backups
 from locas.store.descriptions import describe
 from locas.store.home import Home
@@ -42,7 +42,7 @@ def show(name: str, as_json: bool) -> None:
     """Show a memory's model, size and sources."""
     folder = Home().folder(name)
     memory, topics = describe(folder), folder.catalogue.shelf.topics()
-    room = memory["budget"] - memory["width"] + memory["studied"]
+    room = study_slots(memory["width"] - memory["studied"], memory["budget"])
     kept = {topic.id for topic in fitting(topics, room)}
     retired = {topic.source for topic in topics if topic.id not in kept and memory["studied"]}
     memory["fullness"] = fullness((topic for topic in topics if topic.writer), room)

@@ -32,11 +32,13 @@ model = click.option(
     "--model",
     help=f"A hub name or a folder. Default: the memory's own, or else {DEFAULT_MODEL}.",
 )
-device = click.option("--device", help="cpu, cuda, cuda:N or mps. Default: the best there is.")
+device = click.option(
+    "--device", help="cpu, cuda, cuda:N, mps, or auto for all GPUs. Default: the best one."
+)
 dtype = click.option(
     "--dtype",
-    type=click.Choice(["float32", "bfloat16"]),
-    help="Default: bfloat16 where the device has it natively.",
+    type=click.Choice(["float32", "bfloat16", "int8"]),
+    help="Default: bfloat16 where the device has it natively. int8 saves RAM.",
 )
 window = click.option(
     "--window", type=int, help="The most tokens that any token attends to. Default: 2048."

@@ -29,6 +29,11 @@ def note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
+def note_ram(needed: int) -> None:
+    if needed >= 1e8:
+        note(f"This will take about {needed / 1e9:.1f} GB of RAM, besides Python's own.")
+
+
 def note_inputs(inputs: "Inputs") -> None:
     """Name what a folder or a document holds that won't be read."""
     for path in inputs.passed_over:

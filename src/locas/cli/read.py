@@ -9,7 +9,7 @@ import click
 
 import locas
 from locas.cli import each, options, study
-from locas.cli.output import note, note_inputs, result
+from locas.cli.output import note, note_inputs, note_ram, result
 from locas.durable import write_whole
 from locas.errors import LocasError
 from locas.recipe import DEFAULT_MODEL, KINDS, PRESETS, WRITES, Kind, Write, choose_recipe
@@ -133,6 +133,7 @@ def read(
                 device=device,
                 dtype=dtype,
             )
+        note_ram(reader.estimate_ram(window))
         reports = _each(reader, sources, max_tokens, read_one)
         totals = _totals(reports, losses)
         studied, said = study.run(reader, **how) if studies else (None, [])

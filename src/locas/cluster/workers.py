@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from locas.backbone.devices import dtype_name
 from locas.backbone.fingerprint import same_backbone
 from locas.backbone.frozen import Backbone
 from locas.backbone.loading import load_pretrained
@@ -24,7 +23,7 @@ T = TypeVar("T")
 
 class Cluster:
     def __init__(self, backbone: Backbone) -> None:
-        self._loading = backbone.name, backbone.device.type, dtype_name(backbone.dtype)
+        self._loading = backbone.name, backbone.device.type, backbone.precision
         self._fingerprint = backbone.fingerprint
 
     def map(self, jobs: Iterable[Callable[[Backbone], T]]) -> Iterator[tuple[int, T]]:

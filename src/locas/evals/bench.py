@@ -17,7 +17,7 @@ from locas.evals.cache import cached
 
 LORA_LEARNING_RATES = (5e-5, 2e-4, 1e-3)
 CHOOSING_TOKENS = 8192
-_PRESETS = {"locas": "default", "locas-paper": "paper"}
+_PRESETS = {"locas": "default", "locas-fast": "fast", "locas-paper": "paper"}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from locas.backbone.devices import dtype_name, synchronise
+from locas.backbone.devices import synchronise
 from locas.backbone.frozen import Backbone
 from locas.backbone.loading import load_pretrained
 from locas.errors import LocasError
@@ -74,7 +74,7 @@ def prepare(
         ids_afterwards=ids[max_tokens:] if len(ids) > max_tokens + 1 else [],
         window=backbone.window(window).size,
         device=str(backbone.device),
-        dtype=dtype_name(backbone.dtype),
+        dtype=backbone.precision,
         threads=threads or torch.get_num_threads(),
     )
 

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 
 from locas import __version__
-from locas.backbone.devices import dtype_name
 from locas.backbone.frozen import Backbone
 from locas.cluster.parcels import Files, pack, unpack
 from locas.cluster.workers import Cluster
@@ -70,11 +69,11 @@ class Lab:
 
     def key(self, *parts: Any) -> list[Any]:
         """Names a cached value that depends on `parts` and on the backbone."""
-        return [__version__, self.backbone.fingerprint, dtype_name(self.backbone.dtype), *parts]
+        return [__version__, self.backbone.fingerprint, self.backbone.precision, *parts]
 
     def result(self, name: str, config: dict[str, Any], **found: Any) -> dict[str, Any]:
         shared = {
-            "dtype": dtype_name(self.backbone.dtype),
+            "dtype": self.backbone.precision,
             "window": self.window,
             "seed": self.seed,
         }

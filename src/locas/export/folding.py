@@ -30,6 +30,11 @@ def check_exact(backbone: Backbone, memory: Memory) -> None:
     instead = "Run it with Locas, or read its sources into a new memory with the default options."
     if not memory.width:
         raise LocasError("The memory has read nothing, so there is nothing to export.")
+    if backbone.quantised:
+        raise LocasError(
+            "An int8 backbone is rounded, so its export would not be exact. Open the memory in "
+            "float32, export that, and quantise the export."
+        )
     if any(ffn.mixture for ffn in backbone.ffns):
         raise LocasError(
             f"{backbone.name} is a mixture of experts, with no FFN that every token passes through "

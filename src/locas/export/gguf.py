@@ -106,7 +106,7 @@ def _write(backbone: Backbone, path: Path, width: int, memory: Memory | None) ->
 
 def _add_shape(writer: gguf.GGUFWriter, backbone: Backbone, width: int) -> list[Weight]:
     """Describe the model, and return any tensor that the description needs."""
-    config, size = backbone.config, _head_size(backbone)
+    config, size = backbone.config, backbone.head_size
     rope = config.rope_parameters
     kind = rope.get("rope_type", "default")
     if backbone.activation not in ("silu", "swish") or kind not in ("default", "linear", "llama3"):
@@ -143,13 +143,8 @@ def _interleaved(backbone: Backbone, name: str, tensor: Tensor) -> Tensor:
     """Transformers rotates a head's two halves together, and GGUF's llama each pair of rows."""
     if _family(backbone) != "llama" or name.split(".")[-2] not in ("attn_q", "attn_k"):
         return tensor
-    halves: Tensor = tensor.unflatten(0, (-1, 2, _head_size(backbone) // 2))
+    halves: Tensor = tensor.unflatten(0, (-1, 2, backbone.head_size // 2))
     return halves.transpose(1, 2).flatten(0, 2)
-
-
-def _head_size(backbone: Backbone) -> int:
-    config = backbone.config
-    return int(getattr(config, "head_dim", 0) or backbone.hidden_size // config.num_attention_heads)
 
 
 def _family(backbone: Backbone) -> str:

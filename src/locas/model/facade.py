@@ -14,6 +14,7 @@ from locas.backbone.frozen import Backbone
 from locas.errors import LocasError, require_at_least, require_text
 from locas.export import Export
 from locas.export.formats import export
+from locas.learn.footprint import of_reading
 from locas.learn.reading import Learner, Progress, Reading, Report, Scorer, alone
 from locas.memory.slots import Memory
 from locas.model.arguments import Text, check_fits, checked_pieces, iso_date
@@ -197,6 +198,10 @@ class Model:
         self._check_attached()
         ids = self._backbone.tokens.stream(self._checked(text, "The text", max_tokens))
         return self._start(Scorer(self._backbone), window).run(ids, max_tokens, progress)
+
+    def estimate_ram(self, window: int | None = None) -> int:
+        """About the bytes that `read` would take. It is an error if they clearly aren't free."""
+        return of_reading(self._backbone, self._memory.recipe, window).total
 
     def count_tokens(self, text: Text) -> int:
         """How many tokens `read` would take."""

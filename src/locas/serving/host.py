@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from locas.backbone.devices import dtype_name
 from locas.backbone.frozen import Backbone, Beside
 from locas.backbone.loading import load_pretrained
 from locas.errors import LocasError
@@ -63,7 +62,7 @@ class Host:
         )
         self.cache = MemoryCache(backbone, home, limits.cache_mb * 2**20)
         self.background = Background(
-            home, (backbone.name, str(backbone.device), dtype_name(backbone.dtype))
+            home, (backbone.name, device or str(backbone.device), backbone.precision)
         )
         self.engine = Engine(backbone, limits.batch, self.background.stand_still)
 

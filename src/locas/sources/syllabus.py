@@ -15,6 +15,11 @@ def load(drills: Iterable[Drill]) -> int:
     return sum(map(size, {drill.reply for drill in drills}))
 
 
+def study_slots(read: int, budget: int) -> int:
+    """What is left of a budget beside reading's slots, which may keep half of it."""
+    return budget - min(read, budget // 2)
+
+
 def fullness(topics: Iterable[Topic], slots: int) -> float:
     return sum(size(topic.excerpt.text) for topic in topics) / (FULL * max(1, slots))
 

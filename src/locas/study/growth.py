@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from locas.backbone.frozen import Backbone
 from locas.learn.initialisers import initialise
 from locas.learn.optimisers import damped_inverse
 from locas.memory.slots import Memory
-from locas.sources.syllabus import ROOMY
+from locas.sources.syllabus import ROOMY, study_slots
 from locas.study.guard import Guard
 
 BLOCK = 320  # slots that are added at a time
@@ -21,7 +22,7 @@ SPREAD, SHUT = 2.0, 3.0
 def room(memory: Memory) -> int:
     """The study slots that its budget allows in each layer."""
     read = memory.width - memory.studied if memory.width else memory.recipe.width
-    return max(1, memory.recipe.budget - read)
+    return study_slots(read, memory.recipe.budget)
 
 
 def grow(backbone: Backbone, memory: Memory, guard: Guard, ids: Tensor, letters: int) -> None:
@@ -29,6 +30,7 @@ def grow(backbone: Backbone, memory: Memory, guard: Guard, ids: Tensor, letters:
     with torch.inference_mode(False), torch.autocast(ids.device.type, enabled=False):
         grown = copy.copy(memory).to(ids.device)
         if not grown.layers:
+            grown.recipe = replace(grown.recipe, width=grown.recipe.budget - room(grown))
             initialise(grown, backbone, ids, backbone.window(None))
         wanted = min(BLOCK * math.ceil(letters / (BLOCK * ROOMY)), room(grown))
         if wanted > grown.studied:

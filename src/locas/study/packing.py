@@ -49,20 +49,23 @@ class Pack:
     chats: Sequence[Anchor]
     prose: Sequence[Anchor]
 
+    def pieces(self) -> dict[int, list[int]]:
+        """The tokens of each branch."""
+        texts = [each.prompt + each.reply[:-1] for each in self.examples]
+        texts += [chat.ids for chat in self.chats]
+        common = common_start(
+            [e.prompt for e in self.examples] + [chat.start for chat in self.chats]
+        )
+        pieces = {TRUNK: texts[0][:common], **{n: ids[common:] for n, ids in enumerate(texts)}}
+        return pieces | {TRUNK - 1 - n: anchor.ids for n, anchor in enumerate(self.prose)}
+
     def run(self, backbone: Backbone) -> tuple[Tensor, Tensor, Tensor]:
         """The final states, the loss's gradient with respect to them, and the replies' losses.
 
         The loss is that of the replies' tokens, plus the anchors' KL from the bare backbone.
         """
-        texts = [each.prompt + each.reply[:-1] for each in self.examples]
-        texts += [chat.ids for chat in self.chats]
-        common = common_start(
-            [each.prompt for each in self.examples] + [chat.start for chat in self.chats]
-        )
-        pieces = {TRUNK: texts[0][:common], **{n: ids[common:] for n, ids in enumerate(texts)}}
-        pieces |= {TRUNK - 1 - n: anchor.ids for n, anchor in enumerate(self.prose)}
+        pieces = self.pieces()
         hidden = Branches(backbone, backbone.window(None)).run(pieces)
-
         rows = torch.arange(len(hidden), device=hidden.device)
         _, *own = rows.split([len(piece) for piece in pieces.values()])
         replies = torch.cat(

@@ -12,7 +12,7 @@ from locas.recall.batches import answer_all
 from locas.sources import syllabus
 from locas.sources.shelf import GIVEN, Drill, Shelf, Topic
 from locas.sources.words import contains
-from locas.study.compression import compress, shares
+from locas.study.compression import compress
 from locas.study.growth import room
 from locas.study.packing import example_of
 from locas.study.rehearsal import Learned, StudyProgress, Tell, train
@@ -119,10 +119,9 @@ def _write(
 def _room_made(memory: Memory, leaving: Sequence[Drill]) -> tuple[int, int]:
     """The slots to keep, for reading and for study: within the budget, and less those that the
     retiring drills took up, which growth then gives out anew."""
-    read, studied = memory.width - memory.studied, memory.studied
-    if memory.width > memory.recipe.budget:
-        return shares(memory, memory.recipe.budget)
-    return read, studied - min(studied // 2, syllabus.load(leaving) // syllabus.FULL)
+    read, studied = memory.width - memory.studied, min(memory.studied, room(memory))
+    freed = min(studied // 2, syllabus.load(leaving) // syllabus.FULL)
+    return min(read, memory.recipe.budget - room(memory)), studied - freed
 
 
 def _right(backbone: Backbone, test: Sequence[Drill]) -> int:

@@ -1,0 +1,47 @@
+"""Models of a published shape with random weights, so that speed can be measured offline."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+
+from locas.errors import LocasError
+
+PREFIX = "random:"
+_QWEN3 = {
+    "vocab_size": 151_936,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 32_768,
+    "tie_word_embeddings": True,
+}
+SHAPES = {
+    "qwen3-0.6b": {**_QWEN3, "hidden_size": 1024, "intermediate_size": 3072},
+    "qwen3-1.7b": {**_QWEN3, "hidden_size": 2048, "intermediate_size": 6144},
+}
+
+
+def build(
+    name: str, device: torch.device, dtype: torch.dtype
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The same weights each time. Each byte of a text is one token."""
+    if (shape := SHAPES.get(name.removeprefix(PREFIX).lower())) is None:
+        raise LocasError(
+            f"{name} is not a known shape. Choose {' or '.join(PREFIX + s for s in SHAPES)}."
+        )
+    config = AutoConfig.for_model("qwen3", name_or_path=name, **shape)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return model, PreTrainedTokenizerFast(tokenizer_object=core)

@@ -1,0 +1,182 @@
+"""The arithmetic that reading, study and generation need, against the time that they take."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from locas.backbone.devices import synchronise
+from locas.backbone.frozen import Backbone
+from locas.backbone.loading import load_pretrained
+from locas.errors import LocasError
+from locas.evals import machine
+from locas.learn.initialisers import new_memory, top_layers
+from locas.learn.learner import MemoryLearner
+from locas.learn.reading import Reading
+from locas.memory.slots import Memory
+from locas.recall.generation import generate
+from locas.recipe import PRESETS, Recipe
+from locas.sources.files import TextFile
+from locas.sources.shelf import Drill
+from locas.sources.words import sentences
+from locas.study.growth import grow
+from locas.study.guard import guard_for
+from locas.study.packing import Packer
+from locas.study.training import Trainer
+
+_STUDY_STEPS, _GENERATED = 4, 64
+
+
+class Arithmetic:
+    """FLOPs in the matrix products that the method can't do without. The optimiser's, and those
+    of attention to what is masked, don't count."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        first = backbone.ffns[0]
+        self._backbone, self._head = backbone, 2 * backbone.head.weight.numel()
+        self._ffn = 2 * (3 if first.gated else 2) * first.width * first.hidden_size
+        self._layer = 2 * _weights(first.layer) - 2 * _weights(first.module) + self._ffn
+        if first.module is first.layer:
+            self._layer = 2 * _weights(first.layer)
+        self._per_key = 4 * backbone.config.num_attention_heads * backbone.head_size
+
+    def reading(self, recipe: Recipe, tokens: int, window: int) -> float:
+        keys = sum(min(place, window) for place in range(1, tokens + 1)) / tokens
+        layers = len(top_layers(self._backbone, recipe.depth))
+        back = self._layer + 2 * keys * self._per_key if recipe.through_attention else self._ffn
+        memory = 2 * 3 * layers * recipe.width * self._backbone.hidden_size
+        return tokens * (self._forward(keys) + 2 * self._head + (layers - 1) * back + 3 * memory)
+
+    def study(self, memory: Memory, tokens: int, scored: int) -> float:
+        """A drill's keys are so few that attention is left out."""
+        back = (len(memory.layers) - 1) * self._layer + 4 * memory.parameters
+        return tokens * (self._forward(0) + 2 * memory.parameters + back) + 2 * scored * self._head
+
+    def generation(self, memory: Memory, tokens: int) -> float:
+        return tokens * (self._forward(tokens / 2) + 2 * memory.parameters + self._head)
+
+    def _forward(self, keys: float) -> float:
+        return self._backbone.depth * (self._layer + keys * self._per_key)
+
+
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """In GFLOP/s: the best of several."""
+    size = 2048 if device.type == "cpu" else 8192
+    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    return 2 * size**3 / min(_seconds(device, lambda: a @ b.T) for _ in range(8)) / 1e9
+
+
+def measure(
+    text: TextFile,
+    loading: tuple[str, str | None, str | None],
+    max_tokens: int,
+    window: int | None,
+    preset: str,
+    work: Sequence[str],
+    threads: int | None,
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    torch.set_num_threads(threads or torch.get_num_threads())
+    backbone = Backbone(*load_pretrained(*loading))
+    if len(ids := list(islice(backbone.tokens.stream(text), max_tokens))) < 2:
+        raise LocasError(f"{text.name} is too short: it is one token.")
+    before = product_rate(backbone.device, backbone.dtype)
+    timed = _timed(backbone, ids, backbone.window(window).size, preset, work, say)
+    rate = max(before, product_rate(backbone.device, backbone.dtype))
+    return {
+        "model": backbone.name,
+        "dtype": backbone.precision,
+        "preset": preset,
+        "hardware": machine.hardware(backbone.device, torch.get_num_threads()),
+        "versions": machine.versions(),
+        "gflops": rate,
+        "peak_ram_gb": machine.peak_ram_gb(),
+        "rows": [
+            {
+                "work": name,
+                "tokens": n,
+                "gflop": flops / 1e9,
+                "seconds": took,
+                "share": flops / 1e9 / rate / took,
+            }
+            for name, n, flops, took in timed
+            if n and name in work
+        ],
+    }
+
+
+def _timed(
+    backbone: Backbone,
+    ids: list[int],
+    size: int,
+    preset: str,
+    work: Sequence[str],
+    say: Callable[[str], None],
+) -> list[tuple[str, int, float, float]]:
+    """Each is timed after a warm-up. Reading always runs, since the others need its memory."""
+    device, count = backbone.device, Arithmetic(backbone)
+    for part in (ids[:64], ids):
+        say(f"Reading {len(part):,} tokens")
+        backbone.beside = memory = new_memory(backbone, PRESETS[preset])
+        reading = Reading(
+            backbone, MemoryLearner(backbone, memory), backbone.window(size), memory.recipe.chunk
+        )
+        seconds = _seconds(device, partial(reading.run, iter(part), None, None))
+    found = [("reading", len(ids), count.reading(memory.recipe, len(ids), size), seconds)]
+    if "generation" in work:
+        say("Generating")
+        tokens, made = (
+            generate(backbone, backbone.window(size), ids[:8], _GENERATED + 1, 0.0),
+            list[int](),
+        )
+        next(tokens, None)  # which also pays for the prompt
+        seconds = _seconds(device, lambda: made.extend(tokens))
+        found.append(("generation", len(made), count.generation(memory, len(made)), seconds))
+    if "study" in work:
+        say("Studying")
+        found.append(("study", *_study(backbone, memory, ids, count)))
+    return found
+
+
+def _study(
+    backbone: Backbone, memory: Memory, ids: list[int], count: Arithmetic
+) -> tuple[int, float, float]:
+    """Training steps, on drills that ask for a sentence by its first words."""
+    text = "".join(backbone.tokens.decode_stream(ids[-2048:], []))
+    replies = [" ".join(sentence.split()[:20])[:120] for sentence in sentences(text)]
+    drills = [
+        Drill([{"role": "user", "content": f"{reply[:40]}?"}], reply, reply[-8:])
+        for reply in replies
+    ]
+    guard = guard_for(backbone)
+    grow(backbone, memory, guard, torch.tensor(ids[:64], device=backbone.device), 1)
+    trainer, packs = Trainer(backbone, memory, guard, 0), Packer(backbone, drills, 0).packs(guard)
+    tokens, flops, seconds = 0, 0.0, 0.0
+    for number, (_, pack) in enumerate(islice(packs, _STUDY_STEPS + 1)):
+        took = _seconds(backbone.device, partial(trainer.step, pack, 1.0))
+        if number:
+            length = sum(map(len, pack.pieces().values()))
+            scored = sum(len(e.reply) for e in pack.examples)
+            scored += sum(len(anchor.states) for anchor in (*pack.chats, *pack.prose))
+            tokens, flops, seconds = (
+                tokens + length,
+                flops + count.study(memory, length, scored),
+                seconds + took,
+            )
+    return tokens, flops, seconds
+
+
+def _weights(module: nn.Module) -> int:
+    return sum(t.numel() for t in module.state_dict().values() if t.ndim > 1 and t.shape[-1] > 1)
+
+
+def _seconds(device: torch.device, act: Callable[[], object]) -> float:
+    synchronise(device)
+    began = time.perf_counter()
+    act()
+    synchronise(device)
+    return time.perf_counter() - began

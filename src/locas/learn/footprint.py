@@ -1,0 +1,54 @@
+"""How much RAM reading will take, from shapes alone."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+from locas.backbone.devices import free_bytes
+from locas.backbone.frozen import Backbone
+from locas.backbone.head import BLOCK_LOGITS
+from locas.errors import LocasError
+from locas.learn.initialisers import top_layers
+from locas.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes, without those of Python and torch themselves."""
+
+    backbone: int
+    window: int
+    memory: int
+    passing: int  # activations and logits
+
+    @property
+    def total(self) -> int:
+        return self.backbone + self.window + self.memory + self.passing
+
+
+def of_reading(
+    backbone: Backbone, recipe: Recipe, window: int | None, streams: int = 1
+) -> Footprint:
+    """It refuses a reading whose window and memory alone are more than is free."""
+    config, size, hidden = backbone.config, backbone.dtype.itemsize, backbone.hidden_size
+    heads, layers = config.num_attention_heads, len(top_layers(backbone, recipe.depth))
+    keys = (getattr(config, "num_key_value_heads", None) or heads) * backbone.head_size
+    tokens = backbone.window(window).size
+    activations = min(recipe.chunk, tokens // 2) * layers * (3 * backbone.ffn_width + 6 * hidden)
+    found = Footprint(
+        backbone=sum(
+            t.nbytes for t in chain(backbone.model.parameters(), backbone.model.buffers())
+        ),
+        # Keys and values: before a chunk, after it, and in a checkpoint.
+        window=streams * 3 * 2 * tokens * keys * backbone.depth * size,
+        memory=streams * 4 * 3 * layers * recipe.width * hidden * 4,  # with a step's copies
+        passing=streams * activations * size + 2 * 4 * BLOCK_LOGITS,
+    )
+    if (needed := found.window + found.memory) > (free := free_bytes(backbone.device)):
+        option = (
+            "--batch" if streams > 1 else "--window" if found.window > found.memory else "--width"
+        )
+        raise LocasError(
+            f"Reading needs {needed / 1e9:.1f} GB beside the model, and {free / 1e9:.1f} GB is "
+            f"free. Give a smaller {option}, or --dtype int8."
+        )
+    return found

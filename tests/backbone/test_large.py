@@ -1,0 +1,72 @@
+"""What lets a large backbone fit: int8, checkpointing, a device map, and the estimate of RAM."""
+
+import pytest
+import tiny
+import torch
+
+import locas
+from locas.backbone import recomputing, shapes
+from locas.backbone.int8 import Int8Linear
+
+
+def test_an_int8_backbone_is_near_the_original_and_shares_its_memories(cli, story, tiny_folder):
+    exact = cli.json("read", "exact", story, "-m", tiny_folder, "--dtype", "float32")["perplexity"]
+    rounded = cli.json("read", "rounded", story, "-m", tiny_folder, "--dtype", "int8")["perplexity"]
+    assert rounded == pytest.approx(exact, rel=0.02)
+    assert rounded != exact
+    small = locas.open("exact", dtype="int8")
+    assert small.estimate_ram() < locas.open("rounded", dtype="float32").estimate_ram()
+    with pytest.raises(locas.LocasError, match="int8 backbone"):
+        small.export("out")
+
+
+def test_an_int8_layer_has_the_gradient_of_its_unpacked_weights():
+    layer, x = (
+        Int8Linear(torch.nn.Linear(64, 8), torch.float32),
+        torch.randn(3, 64, requires_grad=True),
+    )
+    plain = torch.nn.functional.linear(x, layer.weight, layer.bias)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.square().sum(), x) for y in (layer(x), plain))
+    )
+
+
+@pytest.mark.parametrize("variant", ["llama", "gpt2", "qwen3-moe"])
+def test_checkpointing_is_chosen_when_ram_is_short_and_changes_nothing(variant, monkeypatch):
+    backward, calls, memories = recomputing._Again.backward, [], []
+    monkeypatch.setattr(recomputing._Again, "backward", lambda *a: calls.append(1) or backward(*a))
+    for free in (10**12, 0):
+        assert not calls
+        monkeypatch.setattr("locas.backbone.frozen.free_bytes", lambda _, free=free: free)
+        model = locas.attach(tiny.model(variant).train(), tiny.tokenizer(), preset="paper")
+        model.read(tiny.SEQUEL, window=128)
+        memories.append(model.memory.stacked())
+    assert calls
+    torch.testing.assert_close(*memories, atol=1e-4, rtol=0)
+    assert not any("forward" in vars(module) for module in model.hf_model.modules())
+
+
+def test_a_device_map_reads_as_one_device_does(tiny_folder):
+    spread, whole = (
+        locas.load(tiny_folder, device=device, dtype="float32").read(tiny.SEQUEL)
+        for device in ("auto", "cpu")
+    )
+    assert spread.perplexity == pytest.approx(whole.perplexity, rel=1e-3)
+
+
+def test_too_little_ram_is_said_before_reading_with_the_option_to_change(
+    cli, story, tiny_folder, monkeypatch
+):
+    monkeypatch.setattr("locas.learn.footprint.free_bytes", lambda _: 10**6)
+    assert "smaller --window" in cli.error("read", "notes", story, "-m", tiny_folder)
+    cli("read", "notes", story, "-m", tiny_folder, "--window", "64")
+    monkeypatch.setattr("locas.backbone.loading.free_bytes", lambda _: 10**3)
+    assert "--dtype bfloat16 or int8" in cli.error(
+        "score", story, "-m", tiny_folder, "--dtype", "bfloat16"
+    )
+
+
+def test_a_random_shape_has_the_published_size():
+    model, tokenizer = shapes.build("random:Qwen3-1.7B", torch.device("meta"), torch.float32)
+    assert model.num_parameters() == 1_720_574_976
+    assert tokenizer.decode(tokenizer.encode("灯 a")) == "灯 a"

@@ -1,0 +1,23 @@
+import pytest
+import tiny
+from torch.utils.flop_counter import FlopCounterMode
+
+import locas
+from locas.evals.roofline import Arithmetic
+
+
+def test_the_flops_needed_are_a_little_under_those_that_torch_counts():
+    wide = tiny.model(hidden_size=256, intermediate_size=1024, num_hidden_layers=6)
+    model = locas.attach(wide, tiny.tokenizer(), width=16)
+    model.read("A first text, for the slots to be cloned from.")
+    with FlopCounterMode(display=False) as counted:
+        model.read(tiny.STORY, max_tokens=65)
+    needed = Arithmetic(model._backbone).reading(model.memory.recipe, 64, 2048)
+    assert 0.9 < needed / counted.get_total_flops() < 1.02
+
+
+def test_the_roofline_has_a_line_for_each_work(cli, story, tiny_folder):
+    found = cli.json("bench", story, "-m", tiny_folder, "--roofline", "--max-tokens", "600")
+    assert [row["work"] for row in found["rows"]] == ["reading", "generation", "study"]
+    for row in found["rows"]:
+        assert row["share"] == pytest.approx(row["gflop"] / found["gflops"] / row["seconds"])
