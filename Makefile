@@ -7,11 +7,8 @@ READY := .venv/.ready
 demo: export LOCAS_HOME := $(CURDIR)/.demo
 demo: $(READY)
 	rm -rf .demo
-	$(BIN)/locas read lighthouse examples/lighthouse.txt
-	@echo "\nThe keeper's next pages, which it has not read: without the memory, then with it."
-	$(BIN)/locas score examples/lighthouse-sequel.txt
-	$(BIN)/locas score examples/lighthouse-sequel.txt --memory lighthouse
-	$(BIN)/locas show lighthouse
+	$(BIN)/python examples/demo.py
+	@echo '\nAsk it more: LOCAS_HOME=.demo $(BIN)/locas chat vessaly'
 
 test: $(READY)
 	$(BIN)/pytest

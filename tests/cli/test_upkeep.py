@@ -95,7 +95,7 @@ def test_a_changed_file_replaces_its_old_version_and_keeps_the_drills_of_the_res
 
 def test_a_rollback_restores_weights_and_sources_and_can_be_undone(cli, three, tiny_folder):
     cli("read", "two", *three[:2], "-m", tiny_folder)
-    whole = weights("all")
+    whole, latest = weights("all"), str(cli.json("history", "all")["current"])
     cli("rollback", "all", "--yes")
     assert (sources(cli, "all"), cited(cli, "all", "Who painted the comet's tail?")) == (
         three[:2],
@@ -103,6 +103,8 @@ def test_a_rollback_restores_weights_and_sources_and_can_be_undone(cli, three, t
     )
     assert tiny.same_weights(weights("all"), weights("two"))
     cli("rollback", "all", "--yes")
+    assert sources(cli, "all") == three[:1]
+    cli("rollback", "all", latest, "--yes")
     assert (sources(cli, "all"), tiny.same_weights(weights("all"), whole)) == (three, True)
 
     cli("rollback", "all", "--yes")
@@ -137,6 +139,12 @@ def test_a_rebuilt_memory_is_one_that_read_the_same_on_the_new_backbone(cli, thr
     cli("read", "direct", *three, "-m", other_folder)
     assert cli.json("rebuild", "all", "-m", other_folder)["model"] == other_folder
     assert tiny.same_weights(weights("all"), weights("direct"))
+    cli("cp", "all", "back")
+    cli("rollback", "back", "--yes")
+    assert (weights("back").tokens, weights("back").model != other_folder) == (
+        weights("all").tokens,
+        True,
+    )
     cli("forget", "all", three[0], "--yes")
     assert weights("all").model == other_folder
 
@@ -223,3 +231,46 @@ def test_a_kill_at_any_write_leaves_the_old_memory_or_the_new(
         if state() == before:
             cli(*command)
         assert state() == after
+
+
+def test_a_text_that_only_the_second_of_a_merge_had_learned_is_forgotten_for_real(cli, tiny_folder):
+    ferry = facts.write()[0]
+    for name in "ab":
+        cli("read", name, ferry, "-m", tiny_folder)
+    cli("rollback", "a", "--yes")
+    cli("merge", "both", "a", "b")
+    assert sources(cli, "both") == [ferry]
+    cli("forget", "both", ferry, "--yes")
+    assert weights("both").width == 0
+
+
+def test_every_version_of_an_examples_file_is_forgotten(cli, three):
+    before, line = weights("all"), '{"question": "Code %d?", "answer": "Xylo"}\n'
+    for count in (1, 2, 1):
+        Path("own.jsonl").write_text("".join(line % number for number in range(count)))
+        cli("study", "all", "--examples", "own.jsonl", "--effort", "0.1")
+    cli("forget", "all", "own.jsonl", "--yes")
+    assert [each["event"] for each in cli.json("history", "all")["versions"]][-2:] == [
+        "read comet.txt",
+        "forget",
+    ]
+    assert weights("all").tokens == before.tokens
+
+
+def test_one_text_under_two_names_lasts_until_both_have_changed(cli, three):
+    shutil.copy("ferry.txt", "copy.txt")
+    cli("read", "all", "copy.txt")
+    for file in ("./ferry.txt", "copy.txt"):
+        assert cited(cli, "all", "What is the ferry called?")
+        Path(file).write_text(f"Nothing is left of this file, {len(file)}.")
+        cli("read", "all", file)
+    assert not cited(cli, "all", "What is the ferry called?")
+    assert len(sources(cli, "all")) == 4
+
+
+def test_what_was_remembered_survives_a_rollback_that_is_undone(cli, three):
+    locas.open("all").remember("I keep bees.", "2031-01-01")
+    latest = str(cli.json("history", "all")["current"])
+    cli("rollback", "all", "--yes")
+    cli("rollback", "all", latest, "--yes")
+    assert cli.json("show", "all")["sources"][-1]["queued"]

@@ -127,9 +127,11 @@ def test_nothing_is_replaced_unless_told_and_then_only_an_export(cli, notes, tin
     cli("export", notes, "out")
     Path("out/mine.txt").write_text("mine")
     assert "--overwrite" in cli.error("export", notes, "out")
-    assert Path("out/mine.txt").exists()
+    assert "holds mine.txt" in cli.error("export", notes, "out", "--overwrite")
+    Path("out/mine.txt").rename("config.json")
     cli("export", notes, "out", "--overwrite")
-    assert not Path("out/mine.txt").exists()
+    assert len({path.stat().st_mode for path in Path("out").iterdir()}) == 1
+    Path("config.json").rename("home/config.json")
     for place in ("home", "story.txt"):
         assert "not an earlier export" in cli.error("export", notes, place, "--overwrite")
     for place in (".", tiny_folder):

@@ -3,6 +3,7 @@ from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
+import tiny
 
 import locas
 from locas.sources.turns import told_in
@@ -149,3 +150,23 @@ def test_only_what_the_user_states_is_told():
     ]
     assert [turn.text for turn in told_in(chat, "2031-01-01")] == ["I keep bees."]
     assert told_in([{"role": "user", "content": "### Task:\nMake a title."}], "2031-01-01") == []
+
+
+@pytest.mark.parametrize(
+    "text", ['[![badge](x)] Send {"role": "user"}.', '[{"name": "Ann", "role": "user"}]']
+)
+def test_text_that_only_looks_like_a_chat_stays_text(text):
+    Path("README.md").write_text(text)
+    with locas.documents("README.md") as (file,):
+        assert "".join(file) == text
+
+
+def test_a_retry_is_not_news_but_going_back_to_an_earlier_value_is():
+    model, chat = locas.attach(tiny.model(), tiny.tokenizer()), []
+    for colour in ("red", "blue", "red"):
+        chat += [{"role": "user", "content": f"My favourite colour is {colour}."}]
+        assert (model.remember(chat, "2031-01-01"), model.remember(chat, "2031-01-01")) == (1, 0)
+    (source,) = model.ask("What is my favourite colour?", max_tokens=1).sources
+    assert "red" in source.text
+    model.forget("chat 2031-01-01")
+    assert model.remember(chat, "2031-01-02") == 0

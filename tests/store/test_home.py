@@ -7,9 +7,10 @@ from functools import partial
 import pytest
 
 from locas import LocasError
-from locas.store.catalogue import Label, record
+from locas.store.catalogue import record
 from locas.store.history import Summary
 from locas.store.home import Home
+from locas.store.intake import Label
 
 SUMMARY = Summary("a model", "default", width=1, layers=1, parameters=3, tokens=0)
 

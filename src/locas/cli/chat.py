@@ -51,7 +51,7 @@ def chat(
             note(str(error))
             reply = None
         if learn:
-            partner.remember([turn])
+            partner.remember([*history, turn])
         if reply is not None:
             history += [turn, {"role": "assistant", "content": _shown(reply)}]
     if learn:

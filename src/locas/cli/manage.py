@@ -89,6 +89,7 @@ def cp(name: str, new_name: str, as_json: bool) -> None:
 def rm(name: str, yes: bool, as_json: bool) -> None:
     """Delete a memory and its copy of the sources."""
     home = Home()
+    home.clear_leftovers()
     home.folder(name)
     confirm(f"Delete {name} for good?", yes)
     home.remove(name)
@@ -124,7 +125,7 @@ def save(name: str, file: Path, with_sources: bool, yes: bool, as_json: bool) ->
 @click.argument("file", type=_FILE)
 @options.as_json
 def load(name: str, file: Path, as_json: bool) -> None:
-    """Store a saved file or a backup as a new memory. A FILE of - is standard input."""
+    """Store a saved file or a backup as a new memory. A FILE of - pipes in the former."""
     Home().check_free(name)
     from locas.memory.slots import Memory
     from locas.model.stored import StoredMemory

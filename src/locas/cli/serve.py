@@ -30,6 +30,7 @@ def _limit(name: str, about: str) -> options.Decorator:
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @click.option("--learn", is_flag=True, help="Remember what users state in chats.")
 @click.option("--allow-host", multiple=True, help="Another name to answer to, such as a proxy's.")
+@click.option("--allow-origin", multiple=True, help="A site, as https://NAME, that may call it.")
 @_limit("batch", "Replies that share a pass.")
 @_limit("queue", "Replies that may wait for a place.")
 @_limit("prompt-tokens", "The longest prompt.")
@@ -43,6 +44,7 @@ def serve(
     port: int,
     learn: bool,
     allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
     model: str | None,
     device: str | None,
     dtype: str | None,
@@ -71,7 +73,7 @@ def serve(
 
             served = Host(model or _usual_model(home), device, dtype, home, Limits(**limits))
         names = {*_LOOPBACK_NAMES, address, *map(str.lower, (host, *allow_host))}
-        access = Access(Keys(home), keyed, names if local or allow_host else None)
+        access = Access(Keys(home), keyed, names if local or allow_host else None, allow_origin)
         app = create_app(served, access, learn)
         listener.listen()
         shown = f"[{address}]" if ":" in address else address

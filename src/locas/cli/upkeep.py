@@ -61,10 +61,8 @@ def rollback(name: str, version: int | None, yes: bool, as_json: bool) -> None:
     home.folder(name)
     with home.writing(name):
         folder = home.folder(name)
-        if version is None:
-            if len(kept := folder.history.kept()) < 2:
-                raise LocasError(f"{name} has only one version, so there is none to go back to.")
-            version = kept[-2].id
+        if (version := version or folder.history.previous()) is None:
+            raise LocasError(f"{name} has no earlier version. `locas history {name}` lists them.")
         folder.history.state(version)  # refuses one that isn't kept
         confirm(f"Roll {name} back to version {version}?", yes)
         folder.roll_back(version)
@@ -85,6 +83,7 @@ def forget(name: str, source: str, yes: bool, as_json: bool, **loading: Any) -> 
     interrupted forget goes on from where it was.
     """
     home = Home()
+    home.clear_leftovers()
     home.folder(name)
     with home.writing(name):
         try:
@@ -106,7 +105,10 @@ def forget(name: str, source: str, yes: bool, as_json: bool, **loading: Any) -> 
         )
         confirm(f"Forget {source}, and delete every version that saw it?", yes)
         with stages() as progress:
-            locas.open(name, **loading).forget(source, progress)
+            width = (model := locas.open(name, **loading)).memory.width
+            model.forget(source, progress)
+    if model.memory.width > width:
+        note(f"It has grown back to {model.memory.width:,} slots. Compress it again if you wish.")
     note("Copies, merges, saved files and exports are out of reach, and still hold it.")
     result(
         as_json,

@@ -21,6 +21,8 @@ def export(
 ) -> Export:
     if form not in FORMATS:
         raise LocasError(f"{form!r} is not a format. Choose one of {', '.join(FORMATS)}.")
+    if path.suffix == ".gguf" and form != "gguf":
+        raise LocasError(f"{path} is named as a GGUF file. Give --format gguf, or another name.")
     if adapter and form == "hf":
         raise LocasError("hf is a whole model. An adapter for transformers is --format peft.")
     adapter = adapter or form == "peft"

@@ -16,10 +16,9 @@ from locas.backbone.frozen import Backbone
 from locas.export import Export, folding
 from locas.export.checking import difference_from_live
 from locas.export.folding import Weight
-from locas.export.places import base_for, building
+from locas.export.places import BASE_MARK, base_for, building
 from locas.memory.slots import Memory
 
-_MARKER = "locas_base.json"
 _SMALLEST_SHARD = 2**27  # bytes. One shard at a time is all the RAM that writing adds
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -37,7 +36,7 @@ def export_adapter(backbone: Backbone, memory: Memory, path: Path, base: Path | 
         with building(base) as folder:
             _write(backbone, folder, width, None)
             marker = {"model": backbone.name, "fingerprint": backbone.fingerprint, "width": width}
-            (folder / _MARKER).write_text(json.dumps(marker))
+            (folder / BASE_MARK).write_text(json.dumps(marker))
     tensors = {
         f"base_model.model.{name}.lora_{part}.weight": tensor
         for name, a, b in folding.lora(backbone, width, memory)
@@ -113,7 +112,7 @@ def _targets(backbone: Backbone) -> list[str]:
 
 def _describe(base: Path) -> tuple[str, int] | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        marker = json.loads((base / _MARKER).read_bytes())
+        marker = json.loads((base / BASE_MARK).read_bytes())
         return str(marker["fingerprint"]), int(marker["width"])
     return None
 

@@ -16,7 +16,8 @@ from locas.durable import sync_folder
 from locas.errors import LocasError
 from locas.export.folding import MULTIPLE, padded_width
 
-_MARKS = ("config.json", "adapter_config.json", "model.gguf", "adapter.gguf")
+BASE_MARK = "locas_base.json"
+_MANIFEST = ".locas_export"  # the files of a folder, by which a later export knows them for its own
 
 
 def check_target(path: Path, backbone: Backbone, overwrite: bool) -> None:
@@ -27,8 +28,18 @@ def check_target(path: Path, backbone: Backbone, overwrite: bool) -> None:
         return
     if not overwrite:
         raise LocasError(f"{path} exists. Choose another place, or replace it with --overwrite.")
-    if not (path.suffix == ".gguf" or any((path / mark).is_file() for mark in _MARKS)):
+    if (path / BASE_MARK).exists():
+        raise LocasError(f"{path} is a base that adapters share, so it won't be replaced.")
+    if not ((path.suffix == ".gguf" and path.is_file()) or (path / _MANIFEST).is_file()):
         raise LocasError(f"{path} is not an earlier export, so it won't be replaced.")
+    if path.is_dir():
+        ours = (path / _MANIFEST).read_text("utf-8", "replace").split("\n")
+        if others := sorted(set(_files_in(path)) - {*ours, _MANIFEST}):
+            raise LocasError(f"{path} holds {others[0]}, which no export wrote. Move that first.")
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if not file.is_dir()]
 
 
 @contextmanager
@@ -46,7 +57,10 @@ def building(path: Path) -> Iterator[Path]:
             scratch.mkdir()
             try:
                 yield new
-                for file in new.iterdir() if new.is_dir() else [new]:
+                if new.is_dir():
+                    (new / _MANIFEST).write_text("\n".join(_files_in(new)), "utf-8")
+                for file in map(new.joinpath, _files_in(new)) if new.is_dir() else [new]:
+                    file.chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask
                     with file.open("rb+") as written:
                         os.fsync(written.fileno())
                 if path.is_dir() or (path.exists() and new.is_dir()):

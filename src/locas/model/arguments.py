@@ -38,7 +38,9 @@ def iso_date(date: str | datetime.date | None) -> str | None:
     if date is None or isinstance(date, datetime.date):
         return None if date is None else date.isoformat()
     try:
-        datetime.datetime.fromisoformat(date)
+        datetime.datetime.fromisoformat(
+            require_text("The date", date) if isinstance(date, str) else date
+        )
     except (TypeError, ValueError) as error:
         raise LocasError(f"{date!r} is not an ISO date, such as 2025-03-14.") from error
     return date

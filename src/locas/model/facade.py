@@ -36,9 +36,9 @@ from locas.recall.answers import Answer, answer
 from locas.recall.generation import check_sampling, generate
 from locas.recall.prompts import Question, messages_of
 from locas.sources.examples import Examples, drills_of
-from locas.sources.files import TextFile
+from locas.sources.files import TextFile, storable
 from locas.sources.turns import told_in
-from locas.store.catalogue import Label
+from locas.store.intake import Label
 from locas.study.packing import check_fits_window
 from locas.study.rehearsal import StudyProgress, Tell
 from locas.study.session import Plan, StudyReport
@@ -149,7 +149,7 @@ class Model:
             require_at_least("The budget", budget, 2)
         writer = Writer(self._backbone, teacher, teacher_model, seed)
         named = isinstance(examples, str | PathLike)
-        label = Label(str(examples) if named else "examples", replaces=named)
+        label = Label(storable(str(examples)) if named else "examples", replaces=named)
         with self._writing() as parts:
             if drills:
                 parts.keeper.accept(self._memory, lambda kept: kept.accept_examples(drills, label))

@@ -11,7 +11,8 @@ from locas.memory.slots import Memory
 from locas.model.keeper import Keeper
 from locas.sources.files import STDIN_NAME, TextFile
 from locas.sources.turns import Turn
-from locas.store.catalogue import Catalogue, Label, Source
+from locas.store.catalogue import Catalogue, Source
+from locas.store.intake import Label
 from locas.store.snapshots import WHOLE
 from locas.study.rehearsal import StudyProgress, Tell
 from locas.study.session import Plan, StudyReport, study
@@ -42,9 +43,7 @@ def accept(catalogue: Catalogue, text: Iterable[str], label: Label) -> list[Sour
     """The sources that it comes to. Chat history is many, of which some may have come before."""
     if not (isinstance(text, TextFile) and text.turns):
         return [catalogue.accept(text, label)]
-    turns = [replace(turn, date=turn.date or label.date) for turn in text.turns]
-    catalogue.accept_turns(turns, label.name, label.queued)
-    return [source for source in catalogue.sources() if source.name == label.name and source.owed]
+    return [source for source in catalogue.accept_turns(text.turns, label) if not source.finished]
 
 
 def remember(keeper: Keeper, memory: Memory, turns: Sequence[Turn]) -> int:
@@ -52,7 +51,7 @@ def remember(keeper: Keeper, memory: Memory, turns: Sequence[Turn]) -> int:
 
     def add(catalogue: Catalogue) -> int:
         latest = max((source.id for source in catalogue.sources(True)), default=0)
-        accepted = catalogue.accept_turns(turns, f"chat {turns[0].date}", queued=True)
+        accepted = catalogue.accept_turns(turns, Label(f"chat {turns[0].date}", queued=True))
         return sum(source.id > latest for source in accepted)
 
     return keeper.accept(memory, add) if turns else 0

@@ -19,7 +19,7 @@ from locas.model.learning import Parts, catch_up
 from locas.model.stored import StoredMemory, summary
 from locas.store import snapshots
 from locas.store.folder import Folder
-from locas.store.history import ORIGIN
+from locas.store.history import NEW_BACKBONE, ORIGIN
 from locas.store.home import Home
 from locas.store.merging import absorb
 from locas.study import compression
@@ -102,7 +102,7 @@ def rebuild(stored: StoredMemory, backbone: Backbone, progress: Tell) -> Memory:
         empty = new_memory(backbone, stored.current().recipe)
         rewind = partial(snapshots.rewind, snapshot=snapshots.NOTHING)
         Folder(other.folder.path, ORIGIN).commit(
-            empty.to_bytes(), summary(empty), "new backbone", rewind
+            empty.to_bytes(), summary(empty), NEW_BACKBONE, rewind
         )
 
     with stored.writing():

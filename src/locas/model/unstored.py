@@ -10,9 +10,10 @@ from locas.learn.reading import Progress, Reading, Report
 from locas.memory.slots import Memory
 from locas.model.keeper import Innocence, Keeper, State, T
 from locas.store import snapshots
-from locas.store.catalogue import Catalogue, Label, Source, record
+from locas.store.catalogue import Catalogue, Source, record
 from locas.store.database import RamDatabase
 from locas.store.history import Change
+from locas.store.intake import Label
 
 
 class Unstored(Keeper):

@@ -10,9 +10,14 @@ import torch
 from torch import Tensor
 
 from locas.backbone.frozen import Backbone, Beside, Stream
+from locas.errors import LocasError
 from locas.recall.generation import pick
 
 _PREFILL = 256  # prompt tokens in one pass, so that a long prompt doesn't stall the others
+
+
+class ClosedError(LocasError):
+    """The engine stopped before a reply ended."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ class Engine:
     def submit(self, generations: Sequence[Generation], most_waiting: int) -> bool:
         """All of them, or none if the queue has no room."""
         with self._changed:
+            if self._closed:
+                raise ClosedError("The server is stopping.")
             if self.running + self.waiting + len(generations) > self._batch + most_waiting:
                 return False
             self._waiting += generations
@@ -85,7 +92,7 @@ class Engine:
             self._changed.notify()
         self._thread.join()
         for generation in (*self._waiting, *(each.generation for each in self._running)):
-            generation.cancel()
+            generation.made.put(ClosedError("The server is stopping."))
 
     @torch.no_grad()
     def _serve(self) -> None:
@@ -155,6 +162,9 @@ class _Running:
 
     def go_on(self, logits: Tensor, stop: set[int]) -> bool:
         generation, sampling = self.generation, self.generation.sampling
+        if logits.isnan().any():
+            generation.made.put(LocasError("The memory gave a logit that is not a number."))
+            return False
         (token,) = pick(self._shaped(logits)[None], sampling.temperature, self._draw)
         if token in stop:
             return False

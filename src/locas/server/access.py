@@ -21,11 +21,12 @@ OPEN = ("/", "/health", "/openapi.json")
 _ANYONE = Key("", ["*"])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Access:
     keys: Keys
     keyed: bool  # whether a key is needed even when none is left
     hosts: Collection[str] | None  # the names that it answers to, or None for any
+    origins: Collection[str] = ()  # other sites whose pages may call it
 
 
 class Gate:
@@ -67,11 +68,12 @@ class Gate:
             raise ApiError(400, "The Host or the Origin is not valid.") from error
         if self._access.hosts is not None and name not in self._access.hosts:
             raise ApiError(403, "The server doesn't answer to this Host. See --allow-host.")
-        if origin is not None and site != host:
-            raise ApiError(403, "Requests from another site's pages are refused.")
+        if origin is not None and site != host and origin not in self._access.origins:
+            raise ApiError(403, "Another site's pages are refused. See --allow-origin.")
 
     def _key(self, headers: Headers) -> Key:
-        if not (self._access.keyed or self._access.keys.all()):
+        self._access.keyed = self._access.keyed or bool(self._access.keys.all())
+        if not self._access.keyed:
             return _ANYONE
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not (key := self._access.keys.find(secret.strip())):

@@ -9,6 +9,7 @@ from pathlib import Path
 import uvicorn
 from anyio import to_thread
 from fastapi import FastAPI, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -33,7 +34,6 @@ def create_app(host: Host, access: Access, learn: bool) -> FastAPI:
         tidying = asyncio.create_task(_drop_idle(host))
         yield
         tidying.cancel()
-        host.close()
 
     # FastAPI's own pages of docs load their scripts from a CDN.
     app = FastAPI(
@@ -42,6 +42,13 @@ def create_app(host: Host, access: Access, learn: bool) -> FastAPI:
     app.state.host, app.state.learn, app.state.metrics = host, learn, Metrics(host)
     errors.install(app)
     app.add_middleware(Gate, access=access, body_mb=host.limits.body_mb)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=list(access.origins),
+            allow_methods=["*"],
+            allow_headers=["*"],
+        )
     app.add_middleware(Counting, metrics=app.state.metrics)
     app.include_router(completions.router)
     app.include_router(memories.router)
@@ -65,7 +72,14 @@ def create_app(host: Host, access: Access, learn: bool) -> FastAPI:
 def run(app: FastAPI, listener: socket.socket) -> None:
     """Requests aren't logged, since a search's address holds the user's words."""
     config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5)
-    uvicorn.Server(config).run([listener])
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            """Replies under way end with an error first, so that nothing has to wait for them."""
+            await to_thread.run_sync(app.state.host.close)
+            await super().shutdown(sockets)
+
+    Server(config).run([listener])
 
 
 async def _drop_idle(host: Host) -> None:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from locas.errors import BusyError, LocasError, StorageError
+from locas.recall.engine import ClosedError
 from locas.serving.host import FullError, TooLongError
 
 _log = logging.getLogger("uvicorn.error")
@@ -54,6 +55,8 @@ def explained(error: Exception) -> ApiError:
             return ApiError(400, f"{param or 'The body'}: {first['msg']}.", None, param or None)
         case HTTPException():
             return ApiError(error.status_code, error.detail)
+        case ClosedError():
+            return ApiError(503, str(error))
         case FullError():
             return ApiError(429, str(error), "queue_full")
         case TooLongError():

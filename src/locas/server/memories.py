@@ -40,6 +40,7 @@ class Job(BaseModel):
 
     id: int
     source: str
+    opening: str  # its first words
     state: Literal["queued", "learning", "done", "failed"]
     stage: str | None = None
     done: int | None = None
@@ -160,13 +161,18 @@ def _label(name: str | None) -> str | None:
 def _jobs(caller: Caller, name: str, sources: list[Source]) -> Jobs:
     now, error = caller.host.background.progress.get(name), caller.host.background.errors.get(name)
 
+    openings = caller.folder(name).catalogue.openings()
+
     def job(source: Source) -> Job:
+        about: Json = {
+            "id": source.id,
+            "source": source.name,
+            "opening": openings.get(source.id, ""),
+        }
         if not (source.queued or source.owed):
-            return Job(id=source.id, source=source.name, state="done")
+            return Job(**about, state="done")
         if now is not None:
-            return Job(id=source.id, source=source.name, state="learning", **asdict(now))
-        return Job(
-            id=source.id, source=source.name, state="failed" if error else "queued", error=error
-        )
+            return Job(**about, state="learning", **asdict(now))
+        return Job(**about, state="failed" if error else "queued", error=error)
 
     return Jobs(jobs=list(map(job, sources)))

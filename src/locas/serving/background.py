@@ -3,6 +3,7 @@
 A thread would share the backbone's hooks with the answers, and could not be given a lower priority.
 """
 
+import math
 import multiprocessing
 import os
 import signal
@@ -29,6 +30,8 @@ from locas.study.rehearsal import StudyProgress
 from locas.study.writing import Writer
 
 RETRY_SECONDS = 1.0  # for a memory that another writer holds
+FAILED_SECONDS = 300.0  # and for one whose learning failed
+PATIENCE_SECONDS = 2.0  # for an interrupted job to stop by itself
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -67,17 +70,19 @@ class Background:
     def want(self, name: str, delay: float = 0.0) -> None:
         with self._changed:
             self.errors.pop(name, None)
-            self._wanted.setdefault(name, time.monotonic() + delay)
+            self._wanted[name] = min(self._wanted.get(name, math.inf), time.monotonic() + delay)
             self._changed.notify_all()
 
     @contextmanager
     def kept_off(self, name: str) -> Iterator[None]:
         """Stop any learning of that memory until the block ends. It goes on from its checkpoint."""
         with self._changed:
+            self._changed.wait_for(lambda: name not in self._held)
             self._held.append(name)
-            while self._current == name:
-                self._interrupt.value = True
-                self._changed.wait()
+            self._interrupt.value = self._interrupt.value or self._current == name
+            while not self._changed.wait_for(lambda: self._current != name, PATIENCE_SECONDS):
+                if self._worker:  # it is loading, or downloading
+                    self._worker[0].kill()
         try:
             yield
         finally:
@@ -104,6 +109,7 @@ class Background:
                 self._current, self._interrupt.value = None, False
                 self.progress.pop(chosen, None)
                 if ended.error:
+                    self.want(chosen, FAILED_SECONDS)
                     self.errors[chosen] = ended.error
                 elif ended.again:
                     self.want(chosen, RETRY_SECONDS)
@@ -115,6 +121,7 @@ class Background:
                 for name, due in self._wanted.items():
                     if name not in self._held and due <= time.monotonic():
                         del self._wanted[name]
+                        self.errors.pop(name, None)
                         self._current = name
                         return name
                 self._changed.wait(RETRY_SECONDS if self._wanted else None)
@@ -136,6 +143,8 @@ class Background:
                 self.progress[name] = message
         except (EOFError, OSError):
             self._worker[0].join()
+            if self._interrupt.value:
+                return _Ended(again=True)
             return _Ended(error="The learning process was killed, most likely for want of RAM.")
         assert isinstance(message, _Ended)
         return message

@@ -26,7 +26,7 @@ class MemoryCache:
     def __init__(self, backbone: Backbone, home: Home, most_bytes: int) -> None:
         self._backbone, self._home, self._most_bytes = backbone, home, most_bytes
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock, self._loading = threading.Lock(), threading.Lock()
 
     @property
     def bytes(self) -> int:
@@ -35,13 +35,15 @@ class MemoryCache:
     def get(self, name: str) -> Memory:
         """Its current version, whichever process wrote that."""
         stamp = self._stamp(name)
-        with self._lock:
-            entry = self._entries.pop(name, None)
-            if entry is None or entry.stamp != stamp:
+        entry = self._entries.get(name)
+        if entry is None or entry.stamp != stamp:
+            with self._loading:  # one at a time, and without holding up those that are here
                 memory = StoredMemory(name, self._home).current()
-                check_fits(memory, self._backbone, name, "Serve it with its own model.")
-                entry = _Entry(stamp, memory.to(self._backbone.device), 0)
+            check_fits(memory, self._backbone, name, "Serve it with its own model.")
+            entry = _Entry(stamp, memory.to(self._backbone.device), 0)
+        with self._lock:
             entry.used, self._entries[name] = time.monotonic(), entry
+            self._entries.move_to_end(name)
             while self.bytes > self._most_bytes:
                 self._entries.popitem(last=False)
             return entry.memory

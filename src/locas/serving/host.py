@@ -7,7 +7,7 @@ from functools import partial
 
 from locas.backbone.frozen import Backbone, Beside
 from locas.backbone.loading import load_pretrained
-from locas.errors import LocasError
+from locas.errors import LocasError, require_text
 from locas.learn.initialisers import new_memory
 from locas.model import forgetting, learning
 from locas.model.stored import StoredMemory
@@ -20,8 +20,9 @@ from locas.serving.limits import Limits
 from locas.sources.excerpts import Excerpt
 from locas.sources.shelf import Messages
 from locas.sources.turns import told_in
-from locas.store.catalogue import Label, Source
+from locas.store.catalogue import Source
 from locas.store.home import Home
+from locas.store.intake import Label
 
 _LETTERS_PER_TOKEN = 32  # more than any text has, so that a huge one is refused untokenised
 
@@ -78,6 +79,7 @@ class Host:
         return open_book_prompt(self._backbone, messages, shelf, self.limits.prompt_tokens)
 
     def text_prompt(self, text: str) -> list[int]:
+        require_text("The prompt", text)
         self._check_length(len(text) // _LETTERS_PER_TOKEN)
         if not (prompt := self._backbone.tokens.opening + self._backbone.tokens.encode(text)):
             raise LocasError("The prompt is empty.")
@@ -96,6 +98,8 @@ class Host:
         `cited` has the excerpts in a chat's prompt, and is None for a plain text.
         """
         self._check_length(max(map(len, prompts)))
+        if len(prompts) > (most := self.limits.batch + self.limits.queue):
+            raise LocasError(f"A request can ask for at most {most} replies.")
         if sampling.max_tokens > self.limits.reply_tokens:
             raise LocasError(f"A reply can be at most {self.limits.reply_tokens:,} tokens long.")
 
@@ -126,7 +130,7 @@ class Host:
 
     def remember(self, name: str, messages: Messages) -> None:
         turns = told_in(messages, datetime.date.today().isoformat())
-        if turns and learning.remember(self._with_room(name), self.cache.get(name), turns):
+        if turns and learning.remember(self._stored(name), self.cache.get(name), turns):
             self.background.want(name)
 
     def forget(self, name: str, sources: Sequence[int]) -> None:
@@ -146,10 +150,16 @@ class Host:
 
     def _with_room(self, name: str) -> StoredMemory:
         most = self.limits.queued_sources
-        if sum(source.queued for source in self.home.folder(name).catalogue.sources()) >= most:
+        if (
+            len({each.name for each in self.home.folder(name).catalogue.sources() if each.queued})
+            >= most
+        ):
             raise FullError(
                 f"{most:,} sources of {name} are waiting to be learned. Try again later."
             )
+        return self._stored(name)
+
+    def _stored(self, name: str) -> StoredMemory:
         stored = StoredMemory(name, self.home)
         stored.exists()  # so that a deletion from here on is an error, and doesn't bring it back
         return stored

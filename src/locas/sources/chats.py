@@ -47,9 +47,14 @@ def turns_in_zip(name: str, path: Path) -> list[Turn]:
 
 
 def turns_in(name: str, text: str) -> list[Turn] | None:
-    """None if it is some other JSON."""
-    records = _records(name, text)
-    if all(isinstance(record, dict) and "role" in record for record in records):
+    """None if it is some other JSON or text."""
+    try:
+        records = _records(name, text)
+    except LocasError:
+        if name.lower().endswith((".json", ".jsonl")):
+            raise
+        return None
+    if all(isinstance(record, dict) and {"role", "content"} <= record.keys() for record in records):
         records = [{"messages": records}]
     if not any(map(_is_conversation, records)):
         return None
@@ -57,6 +62,8 @@ def turns_in(name: str, text: str) -> list[Turn] | None:
     for number, record in enumerate(records, 1):
         try:
             turns += _conversation(record)
+        except LocasError as error:
+            raise LocasError(f"{name}, conversation {number}: {error}") from error
         except (
             LookupError,
             TypeError,
@@ -109,7 +116,7 @@ def _conversation(record: dict[str, Any]) -> Iterator[Turn]:
     identity = record.get("conversation_id") or record.get("uuid") or record.get("id")
     day = _day(_when(record))
     for role, text, when in reader(record):
-        day = _day(when) or day
+        role, day = role.strip().casefold(), _day(when) or day
         text = plain(_CITATION.sub("", _THOUGHT.sub("", text) if role == "assistant" else text))
         if role in _SPEAKERS and text.strip():
             identity = identity or text  # its first turn, which a longer export begins with too
@@ -163,7 +170,10 @@ def _when(record: dict[str, Any]) -> Any:
 def _day(when: Any) -> str | None:
     """From ISO text, or from seconds or milliseconds since 1970."""
     if isinstance(when, str):
-        return datetime.fromisoformat(when).date().isoformat()
+        try:
+            return datetime.fromisoformat(when.strip()).date().isoformat()
+        except ValueError as error:
+            raise LocasError(f"{when[:40]!r} is not an ISO date, such as 2025-03-14.") from error
     if when is None:
         return None
     return datetime.fromtimestamp(when / 1000 if when > 1e11 else when, UTC).date().isoformat()

@@ -11,7 +11,16 @@ from locas.sources.words import FUNCTION_WORDS, has_spaces, sentences
 Dated = tuple[str, int, str]
 """A statement's ISO date, or nothing; its source's number; and its words."""
 
-_ASIDES = {"a", "an", "the", "now", "actually", "currently", "correction", "update", "instead"}
+_CUES = {"now", "actually", "currently", "correction", "update", "instead", "现在"}
+_ASIDES = {"a", "an", "the", *_CUES}
+# With no cue, a second value after one of these adds to the first.
+_ADDING = re.compile(
+    r"\b(also|can|allergic|(?:like|love|enjoy|hate|own|play|speak|know|need|want|collect|include|"
+    r"contain|use|support|sell|offer|visit|eat)s?|(?:have|has)(?! \d)|went|met|saw|bought|read|"
+    r"(?<!is )(?<!are )\w{3,}ed)\b|喜欢|有|也",
+    re.IGNORECASE,
+)
+_VERBS = {"is", "are", "was", "were", "has", "have", "had"}
 _JOINERS = {"and", "of"}
 _LONGEST_VALUE = 4  # words
 _OF_THE_PAST = re.compile(
@@ -32,7 +41,10 @@ def outdated(statements: Iterable[Dated]) -> set[Dated]:
         old
         for group in alike.values()
         for number, (old, before) in enumerate(group)
-        if any(new[1] != old[1] and _conflict(before, after) for new, after in group[number + 1 :])
+        if any(
+            new[1] != old[1] and _conflict(before, after) and _replaces(new[2])
+            for new, after in group[number + 1 :]
+        )
     }
 
 
@@ -61,12 +73,20 @@ def _words(statement: str) -> list[str]:
     return [w for w in re.findall(r"\w+(?:[.,:]\d+)*", statement) if w.lower() not in _ASIDES]
 
 
+def _replaces(statement: str) -> bool:
+    cued = _CUES & {*re.findall(r"[a-z]+|现在", statement.lower())}
+    return bool(cued) or not _ADDING.search(statement)
+
+
 def _conflict(before: list[str], after: list[str]) -> bool:
-    old, new, shared = list(before), list(after), 0
-    for end in (0, -1):
-        while old and new and old[end].lower() == new[end].lower():
-            del old[end], new[end]
-            shared += 1
+    old, new, start, end = list(before), list(after), list[str](), list[str]()
+    for place, same in ((0, start), (-1, end)):
+        while old and new and old[place].lower() == new[place].lower():
+            old.pop(place)
+            same.append(new.pop(place).lower())
+    shared = len(start) + len(end)
+    if len(start) < 2 or (_VERBS & {*end} and not _VERBS & {*start}):
+        return False  # it is their subjects that differ
     return (
         0 < len(old) <= _LONGEST_VALUE
         and 0 < len(new) <= _LONGEST_VALUE

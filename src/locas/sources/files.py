@@ -101,7 +101,7 @@ def uploaded(name: str, stream: BinaryIO) -> Iterator[TextFile]:
 
 def plain_text(path: Path) -> str:
     """All of one data file, in whatever encoding it has."""
-    name = _storable(str(path))
+    name = storable(str(path))
     try:
         _check_size(name, path)
         return "".join(_checked_text(name, path, None))
@@ -122,12 +122,12 @@ class _Checker:
         elif not argument or not path.exists():
             raise LocasError(f"There is no file or folder at {argument!r}.")
         elif path.is_file():
-            self._add_file(_storable(argument), path)
+            self._add_file(storable(argument), path)
         elif path.is_dir():
-            self._add_folder(_storable(argument), path)
+            self._add_folder(storable(argument), path)
         else:
             with path.open("rb") as pipe:
-                self.add_stream(_storable(argument), pipe)
+                self.add_stream(storable(argument), pipe)
 
     def _add_folder(self, name: str, folder: Path) -> None:
         before = len(self.inputs.files)
@@ -137,9 +137,9 @@ class _Checker:
                 if stat.S_ISREG(path.stat().st_mode) and (
                     is_wanted(path) or chats.may_be_chats(path)
                 ):
-                    self._add_file(_storable(str(path)), path)
+                    self._add_file(storable(str(path)), path)
                 else:
-                    self.inputs.passed_over.append(_storable(str(path)))
+                    self.inputs.passed_over.append(storable(str(path)))
             except LocasError as error:
                 reasons.append(str(error))
             except OSError as error:
@@ -231,7 +231,7 @@ def _checked_text(name: str, path: Path, encoding: str | None) -> TextFile:
 
 
 def _cant_read(name: str, error: OSError) -> str:
-    return f"Can't read {_storable(name)}: {error.strerror}."
+    return f"Can't read {storable(name)}: {error.strerror}."
 
 
 def _check_encoding_name(encoding: str) -> None:
@@ -243,6 +243,6 @@ def _check_encoding_name(encoding: str) -> None:
         ) from error
 
 
-def _storable(name: str) -> str:
+def storable(name: str) -> str:
     """A file name need not be valid Unicode, but a source's name must."""
     return os.fsencode(name).decode("utf-8", "backslashreplace")

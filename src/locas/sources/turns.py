@@ -14,7 +14,8 @@ from locas.sources.words import content_words, is_question, sentences
 
 USER, ASSISTANT = "User", "Assistant"
 _LINE = 600  # characters. A longer turn is named again, so that any excerpt says who speaks
-_BACKGROUND = "### Task:"  # begins the prompts that Open WebUI sends for titles and tags
+# Clients ask for titles and tags in prompts that quote the chat.
+_BACKGROUND = re.compile(r"\A\s*### Task:|^\W*(assistant|ai):", re.IGNORECASE | re.MULTILINE)
 _ASKED = re.compile(
     r"(please )?(tell me|write|explain|list|give me|show me|translate|summari[sz]e|"
     r"remind me (what|who|of))\b",
@@ -30,7 +31,7 @@ class Turn:
     conversation: str = ""  # what tells it from others
     title: str = ""
     live: bool = False  # said to us, and not imported
-    fresh: bool = False  # said just now, so that it counts even if it was said on another day
+    occasion: str = ""  # of a chat's latest turn: a digest of the chat, which a retry repeats
 
     @property
     def digest(self) -> str:
@@ -43,10 +44,7 @@ class Sitting:
     """One conversation's turns on one day."""
 
     turns: Sequence[Turn]
-
-    @property
-    def date(self) -> str | None:
-        return self.turns[0].date
+    date: str | None
 
     @property
     def places(self) -> Places:
@@ -63,25 +61,30 @@ class Sitting:
         return (f"Date: {self.date}\n" if self.date else "") + "\n\n".join(lines) + "\n"
 
 
-def sittings(turns: Sequence[Turn]) -> Iterator[Sitting]:
-    """A live turn sits alone, so that it is the same source however the history around it came."""
+def sittings(turns: Sequence[Turn], date: str | None = None) -> Iterator[Sitting]:
+    """`date` is for turns with none. A live turn sits alone, so that it is the same source however
+    the history around it came."""
 
     def sitting(turn: Turn) -> tuple[str, str | None]:
         return turn.digest if turn.live else turn.conversation, turn.date
 
     once = {turn.digest: turn for turn in turns} if any(turn.live for turn in turns) else {}
-    return (Sitting(list(group)) for _, group in groupby(once.values() or turns, sitting))
+    groups = groupby(once.values() or turns, sitting)
+    return (Sitting(list(group), day or date) for (_, day), group in groups)
 
 
 def told_in(messages: Sequence[Mapping[str, str]], date: str) -> list[Turn]:
     """What the user has stated in a live chat. Questions, requests and all that the model said
     are left out, so that no guess becomes a fact."""
     said = [message["content"] for message in messages if message["role"] == "user"]
-    if any(text.lstrip().startswith(_BACKGROUND) for text in said[-1:]):
-        return []
-    turns = [Turn(USER, _stated(text), date, live=True) for text in said]
+    turns = [
+        Turn(USER, "" if _BACKGROUND.search(text) else _stated(text), date, live=True)
+        for text in said
+    ]
     if turns and messages[-1]["role"] == "user":
-        turns[-1] = replace(turns[-1], fresh=True)
+        # A chat of one turn may well be begun again on another day.
+        occasion = json.dumps(said if len(said) > 1 else [date, said])
+        turns[-1] = replace(turns[-1], occasion=hashlib.sha256(occasion.encode()).hexdigest())
     return [turn for turn in turns if content_words(turn.text)]
 
 

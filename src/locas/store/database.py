@@ -67,6 +67,7 @@ CREATE TABLE drills (
     passes INTEGER NOT NULL DEFAULT 0,
     UNIQUE (excerpt, messages)
 );
+CREATE TABLE aliases (name TEXT NOT NULL, source INTEGER REFERENCES sources, UNIQUE (name, source));
 CREATE TABLE turns (digest TEXT PRIMARY KEY, source INTEGER REFERENCES sources)
 """
 
@@ -126,6 +127,8 @@ class Database:
                     _upgrade(database)
                 yield database
         except sqlite3.Error as error:
+            if not self.path.parent.exists():
+                raise LocasError(f"{self.path.parent.name} has just been removed.") from error
             advice = " Check that the disk has room. Nothing was lost." if _no_room(error) else ""
             raise StorageError(f"Can't use {self.path}: {error}.{advice}") from error
 
@@ -153,10 +156,7 @@ def _upgrade(database: sqlite3.Connection) -> None:
             database.execute(statement)
         for (source,) in database.execute("SELECT id FROM sources").fetchall():
             index.add_source(database, source, ())
-        database.execute(
-            "UPDATE versions SET state = ? WHERE id = (SELECT max(id) FROM versions)",
-            (snapshots.take(database),),
-        )
+        snapshots.renew_latest(database)
         database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
     database.commit()
 

@@ -3,8 +3,8 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
+from sqlite3 import Connection
 
 from filelock import FileLock
 
@@ -83,7 +83,12 @@ class Folder:
 
     def roll_back(self, number: int) -> None:
         """As a new version, so that it can itself be undone."""
-        restore = partial(snapshots.restore, snapshot=self.history.state(number))
+        state = self.history.state(number)
+
+        def restore(database: Connection) -> None:
+            snapshots.renew_latest(database)  # with what was accepted since it was made
+            snapshots.restore(database, state)
+
         summary = next(each.summary for each in self.history.kept() if each.id == number)
         self.commit(self.weights_of(number), summary, f"rollback to {number}", restore)
 

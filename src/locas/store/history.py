@@ -1,6 +1,7 @@
 """The versions of a memory's weights: which is current, and which are kept to go back to."""
 
 import json
+import re
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from sqlite3 import Connection
@@ -8,11 +9,12 @@ from typing import Any
 
 from locas.errors import LocasError
 from locas.store import snapshots
-from locas.store.catalogue import now
 from locas.store.database import Database
+from locas.store.intake import now
 
 KEPT = 10  # versions, each the last that one command or call made
 ORIGIN = "origin"  # the call of weights that no source here made, which are always kept
+NEW_BACKBONE = "new backbone"  # the event of such weights, when a rebuild starts from them
 
 Change = Callable[[Connection], object]
 """What a new version changes in the catalogue, in the same transaction."""
@@ -57,6 +59,18 @@ class History:
         with self._database.connect() as database:
             rows = database.execute(f"{_VERSION} WHERE state IS NOT NULL ORDER BY id")
             return [_version(row) for row in rows]
+
+    def previous(self) -> int | None:
+        """The kept version before the current one, or before the one that it went back to."""
+        *earlier, current = self.kept()
+        back = re.fullmatch(r"rollback to (\d+)", current.event)
+        before = int(back[1]) if back else current.id
+        made = [
+            v.id
+            for v in earlier
+            if v.id < before and not v.event.startswith(("rollback", NEW_BACKBONE))
+        ]
+        return max(made, default=None)
 
     def state(self, number: int) -> str:
         with self._database.connect() as database:

@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -82,6 +82,12 @@ class Home:
         folder = self.folder(name)
         with self.writing(name), self._scratch(name) as path:
             folder.path.rename(path)
+
+    def clear_leftovers(self) -> None:
+        """The hidden folders of copies and removals that were killed."""
+        for path in self._memories.glob(".*"):
+            with suppress(LocasError), self.writing(path.name[1:]):
+                shutil.rmtree(path, ignore_errors=True)
 
     def check_free(self, name: str) -> None:
         if self.exists(name):

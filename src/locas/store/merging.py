@@ -8,31 +8,59 @@ from locas.store.database import Database
 
 _COLUMNS = "name, date, added, digest, tokens, loss, finished, active, pinned, goal, queued"
 _DRILL = "messages, reply, key, held_out, passes"
+# One that is inactive and yet was learned has been replaced, and stays so.
+_UNITED = """UPDATE sources SET
+    active = (active OR ?4) AND (active OR NOT tokens) AND (?4 OR NOT ?1),
+    loss = CASE WHEN ?1 > tokens THEN ?2 ELSE loss END, tokens = max(tokens, ?1),
+    finished = max(finished, ?3), pinned = max(pinned, ?5), goal = max(goal, ?6),
+    queued = max(queued, ?7)
+    WHERE id = ?8"""
 
 
 def absorb(ours: Connection, other: Database) -> None:
-    """A text that both have stays one source. Inactive ones come too, so as to be forgotten."""
+    """A text that both have is one source, as far learned as either had it. Inactive sources
+    come too, so that they can be forgotten."""
     with other.connect() as theirs:
         for old, *row in theirs.execute(f"SELECT id, {_COLUMNS} FROM sources").fetchall():
-            if not ours.execute("SELECT 1 FROM sources WHERE digest = ?", (row[3],)).fetchone():
-                new = _insert(ours, "sources", _COLUMNS, row)
-                _copy_parts(theirs, old, ours, new)
+            known = ours.execute("SELECT id FROM sources WHERE digest = ?", (row[3],)).fetchone()
+            new = known[0] if known else _insert(ours, "sources", _COLUMNS, row)
+            if known:
+                ours.execute(_UNITED, (*row[4:], new))
+                ours.execute(
+                    "INSERT OR IGNORE INTO aliases "
+                    "SELECT ?1, id FROM sources WHERE id = ?2 AND name != ?1",
+                    (row[0], new),
+                )
+            _copy_parts(theirs, old, ours, new)
         live = theirs.execute("SELECT digest FROM turns WHERE source IS NULL")
         ours.executemany("INSERT OR IGNORE INTO turns VALUES (?, NULL)", live)
     index.rebuild(ours)
 
 
 def _copy_parts(theirs: Connection, old: int, ours: Connection, new: int) -> None:
-    passages = theirs.execute("SELECT ?, position, text FROM passages WHERE source = ?", (new, old))
-    ours.executemany("INSERT INTO passages VALUES (?, ?, ?)", passages)
-    turns = theirs.execute("SELECT digest, ? FROM turns WHERE source = ?", (new, old))
-    ours.executemany("INSERT OR IGNORE INTO turns VALUES (?, ?)", turns)
+    for table, columns in (
+        ("passages", "?, position, text"),
+        ("turns", "digest, ?"),
+        ("aliases", "name, ?"),
+    ):
+        marks = ", ".join("?" for _ in columns.split(","))
+        rows = theirs.execute(f"SELECT {columns} FROM {table} WHERE source = ?", (new, old))
+        ours.executemany(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", rows)
     columns = "place, text, effort, writer"
+    here = dict(ours.execute("SELECT text, id FROM excerpts WHERE source = ?", (new,)))
     excerpts = theirs.execute(f"SELECT id, {columns} FROM excerpts WHERE source = ?", (old,))
     for number, *row in excerpts.fetchall():
-        excerpt = _insert(ours, "excerpts", f"source, {columns}", [new, *row])
-        for drill in theirs.execute(f"SELECT {_DRILL} FROM drills WHERE excerpt = ?", (number,)):
-            _insert(ours, "drills", f"excerpt, {_DRILL}", [excerpt, *drill])
+        excerpt = here.get(row[1]) or _insert(ours, "excerpts", f"source, {columns}", [new, *row])
+        written = "UPDATE excerpts SET effort = ?1, writer = ?2 WHERE id = ?3 AND effort < ?1"
+        ours.execute(written, (*row[2:], excerpt))
+        drills = theirs.execute(
+            f"SELECT ?, {_DRILL} FROM drills WHERE excerpt = ?", (excerpt, number)
+        )
+        ours.executemany(
+            f"INSERT INTO drills (excerpt, {_DRILL}) VALUES (?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET passes = max(passes, excluded.passes)",
+            drills,
+        )
 
 
 def _insert(database: Connection, table: str, columns: str, row: list[Any]) -> int:

@@ -19,6 +19,8 @@ _READ_SO_FAR = """SELECT id FROM (
     SELECT id, source, sum(length(text)) OVER (PARTITION BY source ORDER BY id) - length(text) AS at
     FROM excerpts
 ) AS each WHERE at < 4 * (SELECT tokens FROM sources WHERE sources.id = each.source)"""
+_SAME_TEXT = """SELECT b.id, a.id, a.effort, a.writer
+    FROM excerpts a JOIN excerpts b ON a.text = b.text WHERE a.source = ? AND b.source = ?"""
 
 _CANDIDATES = 30
 _QUESTION_WORDS = 48  # the most that are looked up, from the question's end
@@ -108,15 +110,21 @@ def add_drills(
 
 def hand_on(database: Connection, old: int, new: int) -> None:
     """Give the excerpts of `new` the drills, and passes, of those with the same text in `old`."""
-    pairs = database.execute(
-        "SELECT b.id, a.id, a.effort, a.writer FROM excerpts a JOIN excerpts b ON a.text = b.text "
-        "WHERE a.source = ? AND b.source = ?",
-        (old, new),
-    )
-    for to, of, effort, writer in pairs.fetchall():
+    for to, of, effort, writer in database.execute(_SAME_TEXT, (old, new)).fetchall():
         database.execute(
-            "INSERT OR REPLACE INTO drills (excerpt, messages, reply, key, held_out, passes) "
-            "SELECT ?, messages, reply, key, held_out, passes FROM drills WHERE excerpt = ?",
+            "INSERT OR IGNORE INTO drills (excerpt, messages, reply, key, held_out) "
+            "SELECT ?, messages, reply, key, held_out FROM drills WHERE excerpt = ?",
             (to, of),
         )
         add_drills(database, to, effort, writer, [])
+    hand_on_passes(database, old, new)
+
+
+def hand_on_passes(database: Connection, old: int, new: int) -> None:
+    for to, of, *_ in database.execute(_SAME_TEXT, (old, new)).fetchall():
+        theirs = database.execute(
+            "SELECT passes, ?, messages FROM drills WHERE excerpt = ?", (to, of)
+        )
+        database.executemany(
+            "UPDATE drills SET passes = ? WHERE excerpt = ? AND messages = ?", theirs.fetchall()
+        )

@@ -11,17 +11,27 @@ NOTHING = '{"sources": [], "passes": []}'
 
 
 def take(database: Connection) -> str:
-    sources = database.execute("SELECT tokens, loss, finished, active, id FROM sources")
+    sources = database.execute(
+        "SELECT tokens, loss, finished, active, id, goal, queued FROM sources"
+    )
     passes = database.execute("SELECT passes, id FROM drills WHERE passes")
     return json.dumps({"sources": sources.fetchall(), "passes": passes.fetchall()})
 
 
+def renew_latest(database: Connection) -> None:
+    latest = "UPDATE versions SET state = ? WHERE id = (SELECT max(id) FROM versions)"
+    database.execute(latest, (take(database),))
+
+
 def restore(database: Connection, snapshot: str) -> None:
     """Go back to it. Sources that it didn't have become inactive."""
-    active = {row[4] for row in json.loads(snapshot)["sources"] if row[3]}
+    rows = {row[4]: row for row in json.loads(snapshot)["sources"]}
     for (source,) in database.execute("SELECT id FROM sources").fetchall():
-        index.set_active(database, source, source in active)
-    database.execute("UPDATE sources SET goal = 0, queued = 0")
+        *_, active, _, goal, queued = rows.get(source, [0] * 7)
+        index.set_active(database, source, bool(active))
+        database.execute(
+            "UPDATE sources SET goal = ?, queued = ? WHERE id = ?", (goal, queued, source)
+        )
     _set_progress(database, snapshot)
 
 

@@ -23,7 +23,7 @@ const reporting = (action) => async (event) => {
   } catch (error) {
     if (error.name === "AbortError") return;
     $("problem").textContent = error.message;
-    $("sign-in").hidden = error.status !== 401;
+    $("sign-in").hidden = error.status !== 401 && !document.querySelector("main").hidden;
   }
 };
 
@@ -47,7 +47,7 @@ async function showSources() {
   rows = new Map();
   for (const job of jobs) {
     const route = `${path}/sources/${job.id}`;
-    rows.set(route, before.get(route) ?? newRow(job.source, route));
+    rows.set(route, before.get(route) ?? newRow(job, route));
     showJob(rows.get(route), job);
   }
   for (const [route, row] of before) if (!rows.has(route)) row.remove();
@@ -58,9 +58,10 @@ async function showSources() {
   }
 }
 
-function newRow(name, route) {
+function newRow({ source: name, opening }, route) {
   const row = $("source").content.firstElementChild.cloneNode(true);
   row.querySelector(".name").textContent = name;
+  row.querySelector(".opening").textContent = opening;
   row.querySelector("button").ariaLabel = `Forget ${name}`;
   row.querySelector("button").onclick = reporting(async () => {
     if (!confirm(`Forget ${name} for good? Later sources will be learned again.`)) return;
@@ -86,12 +87,18 @@ async function create(name) {
 }
 
 async function add(files) {
-  if (!$("memory").value) await create("notes");
-  const problems = [];
+  if (!$("memory").value) {
+    $("files").value = "";
+    $("new-name").focus();
+    // A key may use only certain names.
+    if (sessionStorage.getItem("key")) throw new Error("Create a memory first.");
+    await create("notes");
+  }
+  const [path, problems] = [memoryPath(), []];
   for (const file of files) {
     const form = new FormData();
     form.append("file", file);
-    await call("POST", `${memoryPath()}/files`, form).catch((error) => problems.push(error.message));
+    await call("POST", `${path}/files`, form).catch((error) => problems.push(error.message));
     await showSources();
   }
   $("files").value = "";
