@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import locas
+from locas.store.home import Home
 
 FILES = Path(__file__).parent / "files"
 BACKBONE = str(FILES / "backbone")
@@ -43,3 +44,20 @@ def test_a_store_opens_and_its_unfinished_read_resumes(version, home, cli):
     text = "The lamp burns glimmer oil, and the lens turns once in nine seconds. " * 4
     assert model.read("The keeper is Ysolde Tarrow.").tokens == 0
     assert model.read(text, window=32).tokens == model.count_tokens(text) - 49
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_a_store_forgets_and_relearns_the_rest(version, home, cli):
+    shutil.copytree(version / "home", home)
+    cli("forget", "notes", "first.txt", "--yes", "-m", BACKBONE)
+    shown = cli.json("show", "notes")
+    assert [source["tokens"] for source in shown["sources"]] == [shown["tokens"]] == [49]
+    assert b"Ysolde" not in (home / "memories/notes/catalogue.sqlite").read_bytes()
+
+
+def test_a_backup_of_version_2_has_its_drills_pins_and_history(cli):
+    cli("load", "notes", str(FILES / "version-2/notes.zip"))
+    assert cli.json("show", "notes")["sources"][0]["pinned"]
+    assert all(drill.passes for drill in Home().folder("notes").catalogue.shelf.drills())
+    studied = cli.json("history", "notes")["versions"][-2]
+    assert (studied["event"], studied["studied"]) == ("study", 8)

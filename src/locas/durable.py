@@ -5,9 +5,12 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from locas.errors import StorageError
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -41,3 +44,10 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def lock(path: Path, wait: bool = True) -> "BaseFileLock":
+    """The system frees it when its process dies. A thread may nest it."""
+    from filelock import FileLock  # here, since it is a tenth of the command's start-up time
+
+    return FileLock(path, timeout=-1 if wait else 0, is_singleton=True)

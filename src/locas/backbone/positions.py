@@ -1,5 +1,7 @@
 """How a backbone knows a token's position, and how far that goes."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -41,7 +43,13 @@ def moved(keys: Tensor, frequencies: Tensor | None, steps: int) -> Tensor:
     """Rotations add up, so turning keys by `steps` moves them that many positions on."""
     if frequencies is None:
         return keys
-    angles, half = steps * frequencies, len(frequencies)
-    cos, sin = angles.cos().float().to(keys.device), angles.sin().float().to(keys.device)
+    (cos, sin), half = _turn(frequencies, steps, keys.device), len(frequencies)
     x, y, unturned = keys.split([half, half, keys.shape[-1] - 2 * half], dim=-1)
     return torch.cat([x * cos - y * sin, y * cos + x * sin, unturned], dim=-1).to(keys.dtype)
+
+
+@lru_cache(maxsize=256)
+def _turn(frequencies: Tensor, steps: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Kept, since each copy to a GPU would make the host wait for it."""
+    angles = steps * frequencies
+    return angles.cos().float().to(device), angles.sin().float().to(device)

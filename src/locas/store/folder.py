@@ -6,9 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
 
-from filelock import FileLock
-
-from locas.durable import write_whole
+from locas.durable import lock, write_whole
 from locas.errors import LocasError
 from locas.store import snapshots
 from locas.store.catalogue import Catalogue, Source
@@ -121,7 +119,7 @@ class Folder:
     @contextmanager
     def accepting(self) -> Iterator[None]:
         """For one who adds a source and is not the writer, so that `adopt` can't lose it."""
-        with FileLock(self.path.parent.parent / "locks" / f"{self.path.name}.accepting"):
+        with lock(self.path.parent.parent / "locks" / f"{self.path.name}.accepting"):
             yield
 
     def scrub(self) -> None:

@@ -9,9 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock, Timeout
 
-from locas.durable import sync_folder
+from locas.durable import lock, sync_folder
 from locas.errors import BusyError, LocasError, StorageError
 from locas.store.folder import CATALOGUE, Folder
 from locas.store.history import Summary
@@ -49,15 +48,15 @@ class Home:
         path = self.path / "locks" / f"{self._path(name).name}.lock"
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' text
-            held = FileLock(path, timeout=0, is_singleton=True).acquire()  # a thread may nest it
-        except Timeout as error:
+            held = lock(path, wait=False).acquire()
+        except TimeoutError as error:
             raise BusyError(
                 f"{name} is being written by another process. Try again when that has finished."
             ) from error
         except OSError as error:
             raise StorageError(f"Can't write to {self.path}: {error.strerror}.") from error
-        with held as lock:
-            if lock.lock_counter == 1:
+        with held as own:
+            if own.lock_counter == 1:
                 _calls[self._path(name)] = secrets.token_hex(8)
             yield
 

@@ -5,12 +5,11 @@ import json
 import re
 import secrets
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 
-from filelock import FileLock
-
-from locas.durable import write_whole
+from locas.durable import lock, write_whole
 from locas.errors import LocasError, StorageError
 from locas.store.home import Home
 
@@ -67,9 +66,9 @@ class Keys:
                 )
             self._write([each for each in self.all() if each.label != label])
 
-    def _lock(self) -> FileLock:
+    def _lock(self) -> AbstractContextManager[object]:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return FileLock(self._path.with_suffix(".lock"))
+        return lock(self._path.with_suffix(".lock"))
 
     def _write(self, keys: Sequence[Key]) -> None:
         write_whole(self._path, json.dumps({"keys": list(map(asdict, keys))}, indent=2).encode())
