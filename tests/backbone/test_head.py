@@ -9,7 +9,7 @@ from locas.backbone.head import Head
 @pytest.mark.parametrize("block", [2**24, 700])
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, 4.0)])
 def test_losses_and_gradient_are_autograds_in_blocks_of_any_size(block, scale, cap, monkeypatch):
-    monkeypatch.setattr("locas.backbone.head._BLOCK_LOGITS", block)
+    monkeypatch.setattr("locas.backbone.head.BLOCK_LOGITS", block)
     hidden, targets = torch.randn(37, 8, requires_grad=True), torch.randint(100, (37,))
     head = Head(5 * torch.randn(100, 8), torch.randn(100), scale, cap)
     logits = scale * (hidden @ head.weight.T + head.bias)

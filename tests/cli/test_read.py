@@ -89,10 +89,10 @@ def test_the_paper_preset_and_a_width_are_kept(cli, story, tiny_folder):
 
 
 def test_ask_prints_the_answer(cli, notes):
-    expected = locas.open(notes).ask("Who kept it?", max_tokens=6).text
-    done = cli.json("ask", notes, "-", "--max-tokens", "6", stdin="Who kept it?\n")
-    assert done == {"answer": expected, "sources": [], "closed_book": True}
-    printed = cli("ask", notes, "Who kept it?", "--max-tokens", "6").stdout
+    expected = locas.open(notes).ask("Who is it?", max_tokens=6).text
+    done = cli.json("ask", notes, "-", "--max-tokens", "6", stdin="Who is it?\n")
+    assert done == {"memory": notes, "answer": expected, "sources": [], "closed_book": True}
+    printed = cli("ask", notes, "Who is it?", "--max-tokens", "6").stdout
     assert printed == locas.cli.output.printable(expected) + "\n"
 
 

@@ -250,10 +250,8 @@ def test_every_version_of_an_examples_file_is_forgotten(cli, three):
         Path("own.jsonl").write_text("".join(line % number for number in range(count)))
         cli("study", "all", "--examples", "own.jsonl", "--effort", "0.1")
     cli("forget", "all", "own.jsonl", "--yes")
-    assert [each["event"] for each in cli.json("history", "all")["versions"]][-2:] == [
-        "read comet.txt",
-        "forget",
-    ]
+    *_, clean, relearned = cli.json("history", "all")["versions"]
+    assert (clean["event"], relearned["event"]) == ("read comet.txt", "forget; study")
     assert weights("all").tokens == before.tokens
 
 

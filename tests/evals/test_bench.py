@@ -60,7 +60,14 @@ def test_bench_reports_what_the_library_measures_and_caches_only_losses(
     assert (stages.count("run_temp_lora"), stages.count("run_recomputed")) == (1, 0)
 
     rows = {row["method"]: row for row in first["rows"]}
-    assert list(rows) == ["stock-pass", "no-memory", "locas", "locas-paper", "temp-lora"]
+    assert list(rows) == [
+        "stock-pass",
+        "no-memory",
+        "locas",
+        "locas-fast",
+        "locas-paper",
+        "temp-lora",
+    ]
     model = locas.load(tiny_folder)
     following = torch.tensor(model.tokenizer.encode(tiny.STORY)[400:], device=model.hf_model.device)
     bare = piecewise_losses(model.hf_model, following, 128).mean()

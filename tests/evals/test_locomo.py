@@ -32,7 +32,9 @@ def test_batched_answers_are_those_of_asking_one_by_one(cli, tiny_folder, monkey
     for name in ("bare", "locas"):
         for suffix, context in (("", ""), (" + dialogue", f"{DIALOGUE}\n\n")):
             asked = [f"{context}{INSTRUCTION} {question.text}" for question in item.questions]
-            alone = [model.ask(text, max_tokens=ANSWER_TOKENS).text for text in asked]
+            alone = [
+                model.ask(text, max_tokens=ANSWER_TOKENS, closed_book=True).text for text in asked
+            ]
             row = rows[name + suffix]
             assert [each["answer"] for each in row["predictions"]] == alone
             scores = list(map(locomo_f1, alone, item.questions))

@@ -68,6 +68,7 @@ def test_a_whole_model_predicts_as_the_live_memory_does(variant, overrides):
 
 def test_bfloat16_is_written_as_it_is():
     model = having_read()
+    model.memory.values *= 10  # so that it is heard above the rounding
     size = model.export("whole.gguf", "gguf").path.stat().st_size
     model.hf_model.to(torch.bfloat16)
     half = model.export("half.gguf", "gguf").path

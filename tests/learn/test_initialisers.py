@@ -83,8 +83,8 @@ def test_a_researchers_own_initialiser_is_used_and_its_memory_opens_without_it(t
 
 
 def test_an_unknown_or_faulty_initialiser_is_named():
-    with pytest.raises(locas.LocasError, match="'mine' is not an initialiser"):
-        started("mine")
+    with pytest.raises(locas.LocasError, match="'unheard-of' is not an initialiser"):
+        started("unheard-of")
     locas.register_initialiser("mine", lambda layer, width: layer.keys[:width])
     with pytest.raises(locas.LocasError, match=r"mine must give .* \(8, 32\)"):
         started("mine")

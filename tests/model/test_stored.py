@@ -61,7 +61,7 @@ def test_a_damaged_resume_file_loses_no_text(model, home):
 
     assert model.memory.tokens == model.count_tokens(tiny.STORY)
     assert not list(home.rglob("resume-*"))
-    assert len(list(home.rglob("weights-*"))) == 1
+    assert len(list(home.rglob("weights-*"))) == len(Home().folder("notes").history.kept())
 
 
 @pytest.mark.parametrize("where", ["loss", "gradient"])

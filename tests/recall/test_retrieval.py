@@ -15,7 +15,7 @@ CHINESE = (
 
 
 def test_an_answer_cites_the_file_and_the_lines_that_were_in_its_prompt(cli, notes):
-    question = "Who is the master of the Patient Heron?"
+    question = "Who is the master of the supply boat?"
     found = cli.json("ask", notes, question, "--max-tokens", "8")
     best = found["sources"][0]
     assert (best["source"], best["place"], found["closed_book"]) == ("story.txt", "line 9", False)
@@ -23,9 +23,10 @@ def test_an_answer_cites_the_file_and_the_lines_that_were_in_its_prompt(cli, not
     assert "[1] story.txt, line 9" in cli("ask", notes, question, "--max-tokens", "8").stdout
 
     excerpts = [locas.Excerpt(**source) for source in found["sources"]]
-    *passages, _, nearest = quoted = quotes(question, excerpts)
+    *passages, next_best, nearest = quoted = quotes(question, excerpts)
     assert passages == [excerpt.text for excerpt in reversed(excerpts)]
-    assert "her master is Corvin Ashgrove" in nearest
+    assert nearest == "The supply boat came."
+    assert next_best in "".join(passages)
     quoted = "".join(f"{quote}\n\n" for quote in quoted)
     by_hand = cli.json("ask", notes, quoted + question, "--max-tokens", "8", "--closed-book")
     assert (by_hand["answer"], by_hand["sources"]) == (found["answer"], [])

@@ -148,8 +148,7 @@ def _in_window(
         output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scaling)
     else:
         output = _spelled_out(query * scaling, key, value, mask, softcap, own)
-    attended: Tensor = output.reshape(1, heads, chunk, -1).transpose(1, 2)
-    return attended
+    return output.reshape(1, heads, chunk, -1).transpose(1, 2)
 
 
 def _in_blocks(
@@ -157,14 +156,8 @@ def _in_blocks(
 ) -> Tensor:
     def gathered(x: Tensor, at: Tensor) -> Tensor:
         """(branches, heads, tokens, head size), in float32, in which small products are faster."""
-        return (
-            x[0]
-            .transpose(0, 1)
-            .float()
-            .index_select(0, at.flatten().to(x.device))
-            .unflatten(0, at.shape)
-            .transpose(1, 2)
-        )
+        rows: Tensor = x[0].transpose(0, 1).float().index_select(0, at.flatten().to(x.device))
+        return rows.view(*at.shape, *rows.shape[1:]).transpose(1, 2)
 
     (branches, longest), heads = blocks.rows.shape, query.shape[1]
     queries = gathered(query, blocks.rows).reshape(branches, key.shape[1], -1, query.shape[3])

@@ -25,7 +25,7 @@ class Int8Linear(nn.Module):
         return self.steps.to(self.scales.dtype).mul_(self.scales).flatten(1)
 
     def forward(self, x: Tensor) -> Tensor:
-        product: Tensor = _Product.apply(x, self)
+        product: Tensor = _Product.apply(x, self)  # type: ignore[no-untyped-call]
         return product
 
 

@@ -60,7 +60,7 @@ def load_pretrained(
 def _quantise(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """It keeps the original's fingerprint, so that their memories are each other's too."""
     remember_fingerprint(model)
-    for ffn in find_ffns(model.name_or_path, model):
+    for ffn in find_ffns(str(model.name_or_path), model):
         int8.quantise(ffn.layer, dtype)
     if not int8.is_quantised(model):
         raise LocasError(f"{model.name_or_path} has no linear layers for int8. Leave out --dtype.")

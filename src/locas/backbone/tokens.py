@@ -12,6 +12,7 @@ from locas.errors import LocasError
 
 _BLOCK = 2**15  # characters tokenised at a time
 _OVERLAP = 2**11  # characters tokenised again with the next block
+_lock = Lock()  # encoding changes a tokenizer's settings for the length of a call
 
 
 class Tokens:
@@ -19,7 +20,6 @@ class Tokens:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
-        self._lock = Lock()  # encoding changes the tokenizer's settings for the length of a call
         marked = tokenizer.encode("a")
         self.opening: list[int] = marked[: marked.index(self.encode("a")[0])]  # BOS, or nothing
         # Control tokens, but for the marks around a thought, by which it is left out later.
@@ -99,7 +99,7 @@ class Tokens:
         return text
 
     def _encode(self, text: str, split_special_tokens: bool) -> list[int]:
-        with self._lock:
+        with _lock:
             ids: list[int] = self.tokenizer.encode(
                 text,
                 add_special_tokens=False,
@@ -110,5 +110,5 @@ class Tokens:
 
     def _decode(self, ids: list[int]) -> str:
         shown = [token for token in ids if token not in self._unshown]
-        with self._lock:
+        with _lock:
             return cast(str, self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))

@@ -42,7 +42,7 @@ class Arithmetic:
         self._layer = 2 * _weights(first.layer) - 2 * _weights(first.module) + self._ffn
         if first.module is first.layer:
             self._layer = 2 * _weights(first.layer)
-        self._per_key = 4 * backbone.config.num_attention_heads * backbone.head_size
+        self._per_key: int = 4 * backbone.config.num_attention_heads * backbone.head_size
 
     def reading(self, recipe: Recipe, tokens: int, window: int) -> float:
         keys = sum(min(place, window) for place in range(1, tokens + 1)) / tokens
@@ -60,7 +60,7 @@ class Arithmetic:
         return tokens * (self._forward(tokens / 2) + 2 * memory.parameters + self._head)
 
     def _forward(self, keys: float) -> float:
-        return self._backbone.depth * (self._layer + keys * self._per_key)
+        return float(self._backbone.depth * (self._layer + keys * self._per_key))
 
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
