@@ -15,7 +15,7 @@ from locas.sources.relevance import quotes
 from locas.sources.shelf import Messages, Shelf
 
 EXCERPTS = 3  # the most in one prompt
-OPEN_BOOK = 0.5  # the strength of a studied memory beside them
+OPEN_BOOK = 0.2  # the strength of a studied memory beside them
 
 
 class Answer:
