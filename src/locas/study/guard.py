@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from weakref import WeakKeyDictionary
 
@@ -46,27 +46,45 @@ class Guard:
     layers: tuple[int, ...]
     inputs: Tensor  # those layers' FFNs' on all of it: (layers, tokens, hidden)
     sizes: Tensor  # the usual length of the residual stream after each: (layers,)
+    figures: Tensor  # those of the tokens that a digit follows
+    factual: "Guard | None" = None  # full of dates and numbers, in a strict guard
 
 
-_guards: WeakKeyDictionary[Backbone, Guard] = WeakKeyDictionary()
+_guards: WeakKeyDictionary[Backbone, dict[bool, Guard]] = WeakKeyDictionary()
 
 
-def guard_for(backbone: Backbone) -> Guard:
-    """It depends on nothing else, so a backbone writes it once."""
-    guard = _guards.get(backbone)
+def guard_for(backbone: Backbone, strict: bool = False) -> Guard:
+    """It depends on nothing else, so a backbone writes it once.
+
+    The more figures a memory holds, the more it puts them in place of those that the backbone
+    knows. A `strict` guard attends to that.
+    """
+    known = _guards.setdefault(backbone, {})
+    guard = known.get(strict)
     if guard is None or (guard.inputs.device, guard.inputs.dtype) != (
         backbone.device,
         backbone.dtype,
     ):
         with torch.inference_mode(False), torch.no_grad(), backbone.adding(None):
-            guard = _guards[backbone] = _new_guard(backbone)
+            guard = _new_guard(backbone, "figures.txt" if strict else "general.txt")
+            known[strict] = guard = _joined(guard_for(backbone), guard) if strict else guard
     return guard
 
 
-def _new_guard(backbone: Backbone) -> Guard:
+def _joined(general: Guard, factual: Guard) -> Guard:
+    return replace(
+        general,
+        inputs=torch.cat([general.inputs, factual.inputs], dim=1),
+        figures=torch.cat([general.figures, factual.figures + general.inputs.shape[1]]),
+        factual=factual,
+    )
+
+
+def _new_guard(backbone: Backbone, file: str) -> Guard:
     tokens, draw, layers = backbone.tokens, random.Random(0), top_layers(backbone, DEPTH)
     generator = torch.Generator().manual_seed(0)
     seen: dict[int, list[Tensor]] = defaultdict(list)
+    ids_seen: list[int] = []
 
     def note(layer: int, a: Tensor) -> None:
         if layer in layers:
@@ -82,12 +100,13 @@ def _new_guard(backbone: Backbone) -> Guard:
             pieces = {TRUNK: starts[0][:common], **{n: ids[common:] for n, ids in enumerate(batch)}}
             with backbone.adding(note):
                 states = Branches(backbone, backbone.window(None)).run(pieces)
+            ids_seen.extend(token for piece in pieces.values() for token in piece)
             _, *own = states.split([len(piece) for piece in pieces.values()])
             for ids, start, found in zip(batch, starts[first:], own, strict=False):
                 anchors.append(Anchor(ids, found[len(start) - 1 - common :]))
         return anchors
 
-    prompts, openings = files(__package__).joinpath("general.txt").read_text("utf-8").split("\n\n")
+    prompts, openings = files(__package__).joinpath(file).read_text("utf-8").split("\n\n")
     asked = [[{"role": "user", "content": framed(line, draw)}] for line in prompts.splitlines()]
     chats = written([prompt_for(tokens, each) for each in asked], CHAT_TOKENS)
     prose = written(
@@ -96,4 +115,7 @@ def _new_guard(backbone: Backbone) -> Guard:
     longest = torch.tensor(max((each.ids for each in prose), key=len), device=backbone.device)
     probed = backbone.probe(longest, backbone.window(None))
     sizes = torch.stack([probed[layer][1].float().norm(dim=1).median() for layer in layers])
-    return Guard(chats, prose, layers, torch.stack([torch.cat(seen[n]) for n in layers]), sizes)
+    texts = {token: "".join(tokens.decode_stream([token], [])) for token in set(ids_seen)}
+    figures = [n for n, token in enumerate(ids_seen[1:]) if any(map(str.isdigit, texts[token]))]
+    inputs = torch.stack([torch.cat(seen[layer]) for layer in layers])
+    return Guard(chats, prose, layers, inputs, sizes, torch.tensor(figures, dtype=torch.long))

@@ -26,6 +26,7 @@ OPEN = 0.12  # and that follow their reply and others, as retrieval would quote 
 WHOLE = 1.6  # times in each pass that a reply is trained on to its end
 HEAD = 6  # tokens that are trained on at other times
 CHATS = 3  # the guard's in each step, beside one piece of its prose
+FACTUAL_CHATS = 0.75  # how often a strict guard's one more anchor is a chat
 GUARD_WEIGHT = 3.0  # of an anchor's token, against a reply's
 REVISION = 0.35  # drills that were learned before, for each new one
 _FEWEST_STEPS = 24
@@ -117,7 +118,12 @@ class Packer:
             examples += map(self._varied, draw.sample(self._known, revised))
             chats = draw.choices(guard.chats, k=CHATS)
             chats[1:] = [chat.cut(HEAD) for chat in chats[1:]]
-            yield batch, Pack(examples, chats, [draw.choice(guard.prose)])
+            prose = [draw.choice(guard.prose)]
+            if guard.factual and draw.random() < FACTUAL_CHATS:
+                chats.append(draw.choice(guard.factual.chats))
+            elif guard.factual:
+                prose.append(draw.choice(guard.factual.prose))
+            yield batch, Pack(examples, chats, prose)
 
     def _varied(self, drill: Drill) -> Example:
         """Never the same twice. The question decides only how a reply begins, so the rest of one

@@ -10,7 +10,7 @@ from locas.backbone.frozen import Backbone
 from locas.memory.slots import Memory
 from locas.sources.shelf import Drill
 from locas.sources.syllabus import load
-from locas.study.growth import grow
+from locas.study.growth import BLOCK, grow
 from locas.study.guard import guard_for
 from locas.study.packing import BATCH, Packer, example_of
 from locas.study.training import Trainer, pace
@@ -73,7 +73,7 @@ def _steps(
     backbone: Backbone, memory: Memory, packer: Packer, seed: int, learned: Learned, progress: Tell
 ) -> None:
     total, done = sum(map(packer.passes, packer.due)), sum(drill.passes for drill in packer.due)
-    guard = guard_for(backbone)
+    guard = guard_for(backbone, strict=memory.studied > BLOCK)
     trainer = Trainer(backbone, memory, guard, seed)
     for batch, pack in packer.packs(guard):
         progress(StudyProgress("training", done, total))

@@ -22,6 +22,7 @@ MOMENTUM = 0.5
 INPUT_DAMPING, FIRING_DAMPING, OUTPUT_DAMPING = 0.3, 0.1, 1.0
 QUIET = 16_000.0  # the loss, in nats, of an output on general text that is as long as the stream
 QUIET_TOKENS = 256
+QUIET_FIGURES = 48  # of those, under a strict guard, are ones that a digit follows
 _TINY = 1e-30
 
 
@@ -52,6 +53,7 @@ class Trainer:
             [damped_inverse(c, INPUT_DAMPING).to(backbone.dtype) for c in covariances]
         )
         self._generator = torch.Generator().manual_seed(seed)
+        self._figures = guard.figures if guard.factual else guard.figures[:0]
         self._running: dict[str, Tensor] = {}
 
     def step(self, pack: Pack, share: float) -> float:
@@ -101,6 +103,9 @@ class Trainer:
         """Those of the slots' loudness on general text. It needs no pass through the backbone,
         and so covers far more tokens than the anchors' KL can."""
         drawn = torch.randint(self._general.shape[1], (QUIET_TOKENS,), generator=self._generator)
+        if count := len(self._figures):
+            chosen = torch.randint(count, (QUIET_FIGURES,), generator=self._generator)
+            drawn[:QUIET_FIGURES] = self._figures[chosen]
         a, scales = self._general[:, drawn], low.scales[:, None, None].to(low.keys.dtype)
         reads = [(a @ t.mT).requires_grad_() for t in (low.gates, low.keys) if t is not None]
         firing = scales * low.act(reads[0]) * (reads[1] if low.kind == "glu" else 1)
