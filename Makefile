@@ -8,7 +8,7 @@ demo: export LOCAS_HOME := $(CURDIR)/.demo
 demo: $(READY)
 	rm -rf .demo
 	$(BIN)/python examples/demo.py
-	@echo '\nAsk it more: LOCAS_HOME=.demo $(BIN)/locas chat vessaly'
+	@echo; echo 'Ask it more: LOCAS_HOME=.demo $(BIN)/locas chat vessaly'
 
 test: $(READY)
 	$(BIN)/pytest
