@@ -109,7 +109,7 @@ def _row(lab: Lab, run: _Run, runs: list[_Run], reaching: dict[int, list[int]]) 
         "checkpoints": checkpoints,
         "curve": []
         if run.method.name == TRUNCATION
-        else curve(list(map(fmean, zip(*gains, strict=True)))),
+        else curve(list(map(fmean, zip(*gains, strict=True))), off.checkpoints[-1]),
     }
 
 

@@ -21,9 +21,9 @@ _POINTS = 20
 _SMALLEST_BLOCK = 64
 
 
-def curve(gains: Sequence[float]) -> list[list[float]]:
-    """[position, mean gain] for about twenty equal blocks."""
-    count = max(1, min(_POINTS, len(gains) // _SMALLEST_BLOCK))
+def curve(gains: Sequence[float], longest: int) -> list[list[float]]:
+    """[position, mean gain] for equal blocks, of which the `longest` curve has about twenty."""
+    count = max(1, min(round(_POINTS * len(gains) / longest), len(gains) // _SMALLEST_BLOCK))
     edges = [len(gains) * point // count for point in range(count + 1)]
     return [[(a + b) / 2, fmean(gains[a:b])] for a, b in pairwise(edges)]
 
@@ -67,7 +67,7 @@ def of_memory(model: Model, name: str, text: TextFile | None, max_tokens: int) -
         "perplexity": math.exp(fmean(on)),
         "bare_perplexity": math.exp(fmean(off)),
         "gain": paired(off, on, seed=0, block=_SMALLEST_BLOCK),
-        "curve": curve([a - b for a, b in zip(off, on, strict=True)]),
+        "curve": curve([a - b for a, b in zip(off, on, strict=True)], len(on)),
     }
     return {
         "eval": "memory",
