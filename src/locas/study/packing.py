@@ -29,6 +29,7 @@ CHATS = 3  # the guard's in each step, beside one piece of its prose
 FACTUAL_CHATS = 0.75  # how often a strict guard's one more anchor is a chat
 GUARD_WEIGHT = 3.0  # of an anchor's token, against a reply's
 REVISION = 0.35  # drills that were learned before, for each new one
+MORE_REVISION = 0.9  # once those are twice as many as the new, or more
 _FEWEST_STEPS = 24
 _PACK_TOKENS = 1536
 
@@ -108,13 +109,14 @@ class Packer:
         ]
         waiting = [drill for _, drill in sorted(turns, key=lambda turn: -turn[0])]
         size = max(2, min(BATCH, sum(map(self.passes, self.due)) // _FEWEST_STEPS))
+        revision = MORE_REVISION if len(self._known) >= 2 * len(self.due) else REVISION
         while waiting:
             batch: list[Drill] = []
             examples: list[Example] = []
             while waiting and len(batch) < size and sum(map(len, examples)) < _PACK_TOKENS:
                 batch.append(waiting.pop())
                 examples.append(self._varied(batch[-1]))
-            revised = min(len(self._known), math.ceil(REVISION * len(batch)))
+            revised = min(len(self._known), math.ceil(revision * len(batch)))
             examples += map(self._varied, draw.sample(self._known, revised))
             chats = draw.choices(guard.chats, k=CHATS)
             chats[1:] = [chat.cut(HEAD) for chat in chats[1:]]
