@@ -56,6 +56,14 @@ VARIANTS = {
     "opt": ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.15}),
 }
 DENSE = [variant for variant in VARIANTS if variant != "qwen3-moe"]
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 CHAT_TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

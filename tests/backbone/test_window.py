@@ -7,14 +7,6 @@ from locas.backbone.frozen import Backbone
 from locas.backbone.self_check import keys_move_by_rotation
 from locas.backbone.window import SINKS
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 YARN_ROPE = {
     "rope_type": "yarn",
     "rope_theta": 500.0,
@@ -27,7 +19,7 @@ YARN_ROPE = {
     ("variant", "options"),
     [
         *((variant, {}) for variant in tiny.VARIANTS),
-        ("llama", {"rope_parameters": LLAMA3_ROPE}),
+        ("llama", {"rope_parameters": tiny.LLAMA3_ROPE}),
         ("qwen2", {"rope_parameters": YARN_ROPE}),
     ],
 )

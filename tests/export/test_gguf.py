@@ -16,14 +16,6 @@ import locas
 
 PROMPT = list(range(5, 25))
 AWKWARD = "Ysolde's 142 steps,\n\n  12345 lamps\t(灯塔)! I'LL go…"
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 
 
 def having_read(variant="llama", text=tiny.STORY, tokenizer=None, **overrides):
@@ -52,7 +44,7 @@ def assert_predicts_as(model, server, tolerance=0.02, **request):
     ("variant", "overrides"),
     [
         ("llama-biased", {}),
-        ("llama", {"rope_parameters": LLAMA3_ROPE}),
+        ("llama", {"rope_parameters": tiny.LLAMA3_ROPE}),
         ("mistral", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
         ("qwen2", {}),
         ("qwen3", {"use_sliding_window": False}),

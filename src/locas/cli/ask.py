@@ -15,9 +15,7 @@ from locas.store.home import Home
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.argument("question")
 @options.answering
-@options.model
-@options.device
-@options.dtype
+@options.loading
 @options.as_json
 def ask(
     names: tuple[str, ...],

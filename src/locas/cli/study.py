@@ -15,9 +15,7 @@ from locas.store.home import Home
 @click.command()
 @click.argument("name")
 @options.studying
-@options.model
-@options.device
-@options.dtype
+@options.loading
 @options.as_json
 def study(
     name: str, model: str | None, device: str | None, dtype: str | None, as_json: bool, **how: Any

@@ -26,27 +26,28 @@ class MemoryLearner:
     def learn(self, chunk: Chunk) -> Tensor:
         return learn_together([(self, chunk)])[0]
 
-    def _working_copy(self, chunk: Chunk) -> Memory:
+    def _working_copy(self, chunk: Chunk) -> tuple[Memory, Tensor]:
+        """A copy, and the stacked weights that its tensors are views of."""
         memory = copy.copy(self.memory).to(chunk.ids.device)
         if not memory.layers:
             initialise(memory, self.backbone, chunk.ids, chunk.window)
-        memory.unstack(memory.stacked())
+        weights = memory.stacked()
+        memory.unstack(weights)
         memory.scales = memory.scales.clone()
-        return memory
+        return memory, weights
 
-    def _write(self, memory: Memory, losses: Tensor, gradients: Gradients) -> None:
+    def _write(self, memory: Memory, weights: Tensor, losses: Tensor, gradients: Gradients) -> None:
         if _flow(memory) == "own":
             slots = closed_form.token_slots(gradients, memory.recipe.epsilon)
             require_finite(losses, slots)
             closed_form.append(memory, slots)
             return
-        step, weights = self.optimiser.step(gradients, memory.tokens), memory.stacked()
+        step = self.optimiser.step(gradients, memory.tokens)
         read = weights[:, :, : step.shape[2]]  # which leaves out study's slots
         read -= step
         lengths = read.norm(dim=-1, keepdim=True)
         require_finite(losses, lengths)
         read /= lengths.clamp_min(1)
-        memory.unstack(weights)
 
     def state(self) -> dict[str, Tensor]:
         return self.optimiser.state
@@ -61,12 +62,12 @@ def learn_together(chunks: Sequence[tuple[MemoryLearner, Chunk]]) -> list[Tensor
     openings = [len(chunk.window) == 0 for _, chunk in chunks]  # a first token is no one's target
     # It works on copies, in float32, whatever modes the caller has switched on.
     with torch.inference_mode(False), torch.autocast(backbone.device.type, enabled=False):
-        copies = [(learner._working_copy(chunk), chunk) for learner, chunk in chunks]
-        found = backpropagate(backbone, [(m, chunk, _flow(m)) for m, chunk in copies])
-        for (learner, _), (memory, chunk), opening, each in zip(
+        copies = [(*learner._working_copy(chunk), chunk) for learner, chunk in chunks]
+        found = backpropagate(backbone, [(m, chunk, _flow(m)) for m, _, chunk in copies])
+        for (learner, _), (memory, weights, chunk), opening, each in zip(
             chunks, copies, openings, found, strict=True
         ):
-            learner._write(memory, *each)
+            learner._write(memory, weights, *each)
             memory.tokens += len(chunk.targets) + opening
             learner.memory.become(memory)
     return [losses for losses, _ in found]

@@ -108,7 +108,7 @@ def choose(
 ) -> tuple[str, Model]:
     """The stored memory that knows: by its sources, or failing that by its own confidence."""
     keepers = [StoredMemory(name) for name in names]
-    best = best_read(question, [keeper.catalogue.shelf for keeper in keepers])
+    best = best_read(question, [k.catalogue.shelf for k in keepers]) if len(keepers) > 1 else []
     backbones: dict[str, Backbone] = {}
 
     def opened(keeper: StoredMemory) -> tuple[Backbone, Memory]:

@@ -9,17 +9,17 @@ from locas.memory.slots import Memory
 from locas.recall.batches import continue_all
 from locas.recall.prompts import prompt_for
 from locas.sources.shelf import Messages, Shelf
-from locas.sources.words import content_words
+from locas.sources.words import stems
 
 _TRIAL_TOKENS = 16
 
 
 def best_read(question: str, shelves: Sequence[Shelf]) -> list[int]:
     """Those whose best excerpt holds most of the question's words. None may have any."""
-    asked = {word[:5] for word in content_words(question)}
+    asked = stems(question)
     held = [
         max(
-            (len(asked & {word[:5] for word in content_words(each.text)}) for each in found),
+            (len(asked & stems(each.text)) for each in found),
             default=0,
         )
         for found in (shelf.search(question, 3) for shelf in shelves)

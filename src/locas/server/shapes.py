@@ -6,10 +6,9 @@ from pydantic import BaseModel, Field
 
 from locas.recall.engine import Sampling
 from locas.server.errors import ApiError
-from locas.sources.shelf import Messages
+from locas.sources.shelf import ROLES, Messages
 
 DEFAULT_TOKENS = 512
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 Stop = Annotated[str, Field(max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -86,8 +85,8 @@ class ChatAsked(Asked):
             raise ApiError(400, "Tools are not supported.", param="tool_choice")
         if self.response_format and self.response_format.type != "text":
             raise ApiError(400, "Only text replies are supported.", param="response_format")
-        spoken = (message for message in self.messages if message.role in _ROLES)
-        return [{"role": _ROLES[each.role], "content": each.text()} for each in spoken]
+        spoken = (message for message in self.messages if message.role in ROLES)
+        return [{"role": ROLES[each.role], "content": each.text()} for each in spoken]
 
 
 class TextAsked(Asked):

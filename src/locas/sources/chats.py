@@ -37,8 +37,9 @@ def may_be_chats(path: Path) -> bool:
 def turns_in_zip(name: str, path: Path) -> list[Turn]:
     try:
         with ZipFile(path) as file:
-            archive = Archive(name, file, _parts(path))
-            texts = [archive.read(part).decode("utf-8-sig") for part in _parts(path)]
+            parts = _parts(path)
+            archive = Archive(name, file, parts)
+            texts = [archive.read(part).decode("utf-8-sig") for part in parts]
     except LocasError:
         raise
     except Exception as error:  # zipfile and zlib raise errors of many kinds

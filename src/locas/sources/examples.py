@@ -8,13 +8,12 @@ from typing import Any
 
 from locas.errors import LocasError, require_text
 from locas.sources.files import plain_text
-from locas.sources.shelf import Drill, Messages
+from locas.sources.shelf import ROLES, Drill, Messages
 
 Examples = str | PathLike[str] | Iterable[Mapping[str, Any]]
 """A JSONL file, or its records: `question` and `answer`, or chat `messages`."""
 
 _PAIRS = (("question", "answer"), ("prompt", "completion"))
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 def drills_of(examples: Examples) -> list[Drill]:
@@ -68,12 +67,12 @@ def _messages(record: Any, where: str) -> Messages:
 
 
 def _message(role: Any, content: Any, where: str) -> dict[str, str]:
-    if str(role) not in _ROLES:
-        raise LocasError(f"{where} has the role {role!r}, and not one of {', '.join(_ROLES)}.")
+    if str(role) not in ROLES:
+        raise LocasError(f"{where} has the role {role!r}, and not one of {', '.join(ROLES)}.")
     if type(content) in (int, float):
         content = str(content)
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
         content = "".join(str(part.get("text", "")) for part in content)
     if not require_text(where, content).strip():
         raise LocasError(f"{where} is empty.")
-    return {"role": _ROLES[role], "content": content.strip()}
+    return {"role": ROLES[role], "content": content.strip()}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence, Set
 
 from locas.sources.excerpts import Excerpt
-from locas.sources.words import content_words, names, sentences
+from locas.sources.words import names, sentences, stems
 
 RELEVANT = 0.3  # the share of the question's weight that an excerpt must hold
 NEAR_BEST = 0.7  # and the share of what the best one holds
@@ -45,9 +45,9 @@ def quotes(question: str, excerpts: Sequence[Excerpt]) -> list[str]:
     A small model copies what is nearest. So the best excerpt comes last, and then again the
     sentences that share most with the question.
     """
-    asked = {word[:5] for word in content_words(question)}
+    asked = stems(question)
     found = [each for excerpt in excerpts for each in sentences(excerpt.text)]
-    shared = {each: len(asked & {word[:5] for word in content_words(each)}) for each in found}
+    shared = {each: len(asked & stems(each)) for each in found}
     best = sorted(filter(shared.get, shared), key=lambda each: -shared[each])[:REPEATED]
     dated = (
         f"Date: {e.date}\n{e.text}" if e.date and not e.text.startswith("Date: ") else e.text

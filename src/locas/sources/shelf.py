@@ -9,6 +9,8 @@ from locas.sources.excerpts import Excerpt
 GIVEN = "the user"  # as a topic's writer: its drills are the user's own examples
 
 Messages = list[dict[str, str]]
+# The role in a prompt of each that OpenAI-style messages may have.
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,11 @@ def content_words(text: str) -> list[str]:
     return [word for word in dict.fromkeys(words(spaced)) if word not in FUNCTION_WORDS]
 
 
+def stems(text: str) -> set[str]:
+    """Its content words, cut short so that most forms of one word are the same."""
+    return {word[:5] for word in content_words(text)}
+
+
 def units(text: str) -> list[str]:
     """What an answer is compared by: words but for articles, and single Chinese characters."""
     spaced = _ONE_UNSPACED.sub(r" \g<0> ", text)
