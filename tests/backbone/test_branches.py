@@ -2,6 +2,7 @@ import pytest
 import tiny
 import torch
 
+from locas.backbone.blocks import Blocks
 from locas.backbone.branches import Branches
 from locas.backbone.frozen import Backbone
 from locas.recall.batches import generate_batch
@@ -38,3 +39,23 @@ def test_a_batch_generates_what_stock_generate_does_as_its_branches_end(shared):
     expected = [reply[: reply.index(stop)] if stop in reply else reply for reply in expected]
 
     assert generate_batch(backbone, trunk, PROMPTS, 8, {stop}) == expected
+
+
+def test_branches_that_share_blocks_have_the_states_and_gradients_of_one_masked_pass(
+    shared, monkeypatch
+):
+    backbone, _ = shared
+    lengths = {-1: 4, 0: 30, -2: 9, **{n: 3 + n for n in range(1, 16)}, -3: 2}
+    pieces = {branch: torch.randint(2, 400, (n,)).tolist() for branch, n in lengths.items()}
+    nudge = torch.zeros(sum(lengths.values()), backbone.hidden_size, requires_grad=True)
+
+    def run():
+        with backbone.adding(lambda *_: nudge):
+            states = Branches(backbone, backbone.window(None)).run(pieces)
+        return states, torch.autograd.grad(states[:, 0].sum(), nudge)
+
+    owners = torch.tensor([branch for branch, n in lengths.items() for _ in range(n)])
+    assert len(Blocks.of(owners, lengths).rows) < len(lengths) / 2
+    in_blocks = run()
+    monkeypatch.setattr(Blocks, "of", lambda *_: None)
+    torch.testing.assert_close(in_blocks, run(), atol=1e-3, rtol=1e-3)

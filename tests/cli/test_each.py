@@ -59,6 +59,7 @@ def test_each_memory_is_what_it_would_have_been_alone(cli, docs, variant, tmp_pa
         assert each["perplexity"] == pytest.approx(alone["perplexity"], rel=1e-4)
         assert_same(name, f"many.{name}")
     assert cli.json("read", "many", docs, "--each")["tokens"] == 0
+    assert "can't become 3" in cli.error("read", "many", docs, "--each", "--width", "3")
 
 
 def test_two_files_never_share_a_memory(cli, docs):

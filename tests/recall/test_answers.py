@@ -1,9 +1,12 @@
+from collections import Counter
+
 import pytest
 import tiny
 import torch
 
 import locas
 from locas.recall.answers import _trimmed
+from locas.recall.generation import pick
 
 QUESTION = "Who kept the lighthouse?"
 
@@ -109,3 +112,10 @@ def test_complete_on_an_opened_memory_goes_on_from_its_last_source(tiny_folder):
 def test_complete_needs_something_to_go_on_from():
     with pytest.raises(locas.LocasError, match="nothing to go on from"):
         locas.attach(tiny.model(), tiny.tokenizer()).complete()
+
+
+def test_tokens_are_drawn_in_proportion_and_never_against_all_odds():
+    logits = torch.tensor([0.0, 0.2, 0.0, 0.8, 0.0]).log().expand(4000, -1)
+    drawn = Counter(pick(logits, 0.5, torch.Generator().manual_seed(0)))
+    assert set(drawn) == {1, 3}
+    assert drawn[1] / 4000 == pytest.approx(0.04 / 0.68, abs=0.015)

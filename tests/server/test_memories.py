@@ -47,6 +47,15 @@ def test_a_text_is_found_at_once_learned_later_and_forgotten_for_good(server):
     )
 
 
+def test_forgetting_takes_an_old_version_under_another_spelling_of_its_path(server):
+    def add_as(name, text):
+        return server("POST", "/notes/sources", 202, json={"name": name, "text": text})["jobs"][0]
+
+    add_as("./boat.txt", "The boat is called Zephyrine.")
+    server("DELETE", f"/notes/sources/{add_as('boat.txt', 'The boat was sold.')['id']}")
+    assert b"zephyrine" not in facts.bytes_under(server.home)
+
+
 def test_a_resent_history_is_remembered_once_and_doesnt_undo_a_forget(server):
     history = ["I keep bees.", "You keep wasps.", "My hive is blue. Is that wise?"]
     for said in (history[:1], history, history, [*history, "No.", "Why?"]):

@@ -75,7 +75,7 @@ def test_a_teachers_pairs_are_found_amid_prose(reply):
 def test_the_user_is_answered_as_you_and_the_assistants_words_are_no_facts():
     chat = "User: My dog is called Biscuit.\n\nAssistant: I think my guess is a tall brown spaniel."
     (said,) = statements(Excerpt("chat", "", chat, "2031-03-09"))
-    assert (said.reply, said.date) == ("Your dog is called Biscuit.", "9 March 2031")
+    assert (said.reply, str(said.date)) == ("Your dog is called Biscuit.", "2031-03-09")
     assert said.asked("What is Robin's dog called?") == "What is my dog called?"
 
 

@@ -1,6 +1,6 @@
 """Attention over a `Window`, which transformers calls in place of its own during our passes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,40 +11,16 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from locas.backbone.blocks import Blocks, sees
+from locas.backbone.products import product, route
 from locas.backbone.window import Window
 
 NAME = "locas_window"
-TRUNK = -1  # owns the tokens that branches 0, 1, ... see. Those numbered below it stand alone
+_MANY = 32  # tokens in a chunk, under which setting up oneDNN costs more than it saves
 
 Flow = Literal["all", "own", "none"]
 """Where gradients go back through attention: to all the chunk's tokens, to a token's own query,
 key and value alone, or nowhere."""
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """Short branches side by side, so that none pays attention for the others' tokens."""
-
-    rows: Tensor  # each branch's queries, padded: (branches, most queries)
-    columns: Tensor  # and the keys that it sees: (branches, most keys)
-    unseen: Tensor  # the padding among those
-    places: Tensor  # where each of the chunk's tokens is, in the flattened rows
-
-    @classmethod
-    def of(cls, owners: Tensor, lengths: Mapping[int, int]) -> "Blocks | None":
-        """`lengths` has the tokens that each branch adds. None where it would save nothing."""
-        branches, counts = owners.new_tensor([*lengths.items()]).T[..., None]
-        sees = (owners == branches) | ((owners == TRUNK) & (branches >= TRUNK))
-        queries, keys = max(lengths.values()), int(sees.sum(1).max())
-        chunk, cells = sum(lengths.values()), len(lengths) * keys
-        if 2 * cells * queries > chunk * len(owners) or cells > 4 * len(owners):
-            return None
-        steps = torch.arange(queries, device=owners.device)
-        rows = counts.cumsum(0) - counts + steps.minimum(counts - 1)
-        columns = (~sees).byte().argsort(dim=1, stable=True)[:, :keys]
-        return cls(
-            rows, columns, ~sees.gather(1, columns), (steps < counts).flatten().nonzero()[:, 0]
-        )
 
 
 @dataclass
@@ -61,20 +37,14 @@ class Pass:
     def mask(self, query: Tensor, group: int, span: int | None) -> Tensor:
         """Additive: (group x chunk, tokens), or one of that form for each block."""
         if span not in self.masks:
-            latest = self.positions[-query.shape[2] :]
+            keys = torch.arange(len(self.positions), device=self.positions.device)
+            queries = keys[-query.shape[2] :, None]
             if blocks := self.blocks:
-                distance = (
-                    latest[blocks.rows][:, None, :, None]
-                    - self.positions[blocks.columns][:, None, None]
-                )
-            else:
-                distance = latest[:, None] - self.positions
+                queries, keys = queries[blocks.rows][:, None], blocks.columns[:, None, None]
+            distance = self.positions[queries] - self.positions[keys]
             hidden = distance < 0 if span is None else (distance < 0) | (distance >= span)
-            if blocks:
-                hidden |= blocks.unseen[:, None, None]
-            elif self.owners is not None:
-                owner = self.owners[-len(latest) :, None]
-                hidden |= (owner != self.owners) & ((self.owners != TRUNK) | (owner < TRUNK))
+            if self.owners is not None:
+                hidden |= ~sees(self.owners[queries], self.owners[keys])
             mask = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
             self.masks[span] = torch.cat([mask] * group, dim=-2)
         return self.masks[span].to(query.device)
@@ -141,30 +111,51 @@ def _in_window(
     group = heads // key.shape[1]
     mask = shared.mask(query, group, span)
     if shared.blocks:
-        return _in_blocks(query * scaling, key, value, mask, softcap, shared.blocks)
+        return _in_blocks(query, key, value, mask, scaling, softcap, shared.blocks)
     # Heads that share a key head go in as one long run of queries, so keys aren't copied.
     query = query.reshape(1, -1, group * chunk, size)
-    if own is None and softcap is None:
+    traced = query.requires_grad or key.requires_grad or value.requires_grad
+    if route(query) == "onednn" and chunk >= _MANY and not traced and softcap is None:
+        output = _head_by_head(query, key, value, mask, scaling)
+    elif own is None and softcap is None:
         output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scaling)
     else:
         output = _spelled_out(query * scaling, key, value, mask, softcap, own)
     return output.reshape(1, heads, chunk, -1).transpose(1, 2)
 
 
-def _in_blocks(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, softcap: float | None, blocks: Blocks
-) -> Tensor:
-    def gathered(x: Tensor, at: Tensor) -> Tensor:
-        """(branches, heads, tokens, head size), in float32, in which small products are faster."""
-        rows: Tensor = x[0].transpose(0, 1).float().index_select(0, at.flatten().to(x.device))
-        return rows.view(*at.shape, *rows.shape[1:]).transpose(1, 2)
+def _head_by_head(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Where the fused kernel's products are slow. Scores are in float32, as they are in it."""
+    mask, outputs = mask.float(), []
+    for q, k, v in zip(query[0].float() * scale, key[0].float(), value[0].float(), strict=True):
+        scores = product(q, k).add_(mask)
+        outputs.append(product(torch.softmax(scores, -1, out=scores), v.T))
+    return torch.stack(outputs).to(query.dtype)
 
-    (branches, longest), heads = blocks.rows.shape, query.shape[1]
-    queries = gathered(query, blocks.rows).reshape(branches, key.shape[1], -1, query.shape[3])
-    keys, values = gathered(key, blocks.columns), gathered(value, blocks.columns)
-    output = _spelled_out(queries, keys, values, mask, softcap, None)
-    output = output.view(branches, heads, longest, -1).transpose(1, 2).flatten(0, 1)
+
+def _in_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scaling: float,
+    softcap: float | None,
+    blocks: Blocks,
+) -> Tensor:
+    """In float32, in which small products are faster."""
+    (count, longest), heads = blocks.rows.shape, query.shape[1]
+    queries = _gathered(query, blocks.rows).view(count, key.shape[1], -1, query.shape[3])
+    keys, values = _gathered(key, blocks.columns), _gathered(value, blocks.columns)
+    output = _spelled_out(queries * scaling, keys, values, mask, softcap, None)
+    output = output.view(count, heads, longest, -1).transpose(1, 2).flatten(0, 1)
     return output.index_select(0, blocks.places.to(output.device))[None].to(query.dtype)
+
+
+def _gathered(x: Tensor, at: Tensor) -> Tensor:
+    """(blocks, heads, tokens, head size), in one copy."""
+    _, heads, tokens, size = x.shape
+    rows = at.to(x.device)[:, None] + tokens * torch.arange(heads, device=x.device)[:, None]
+    return x.reshape(-1, size).index_select(0, rows.flatten()).view(*rows.shape, size).float()
 
 
 def _spelled_out(

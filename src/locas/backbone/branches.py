@@ -6,7 +6,8 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from locas.backbone.attention import TRUNK, Blocks, Pass
+from locas.backbone.attention import Pass
+from locas.backbone.blocks import TRUNK, Blocks
 from locas.backbone.frozen import Backbone
 from locas.backbone.window import Window
 

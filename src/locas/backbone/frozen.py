@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from locas.backbone import attention, self_check
+from locas.backbone import attention, products, self_check
 from locas.backbone.architectures import BUILT_IN, architecture_of, unsupported
 from locas.backbone.attention import Flow, Pass
 from locas.backbone.devices import INT8, dtype_name, free_bytes
@@ -57,9 +57,11 @@ class Backbone:
         self.positions = largest_window(self.config)
         self.frequencies = rope_frequencies(model, self.architecture)
         # Where a model is spread over several devices, the memory stays on its head's.
-        spread = len({weight.device for weight in model.parameters()}) > 1
-        self._home = self.device if spread else None
+        self.spread = len({weight.device for weight in model.parameters()}) > 1
+        self._home = self.device if self.spread else None
         self.quantised = is_quantised(model)
+        # An unknown model's code may count on the layout of its activations.
+        self._linears = products.linears(model) if model.config.model_type in BUILT_IN else []
         self.beside: Beside | None = None
         self.unfrozen: set[Tensor] = set()  # a baseline's own weights inside the model
 
@@ -75,6 +77,10 @@ class Backbone:
     @property
     def attached(self) -> bool:
         return bool(self._hooks)
+
+    @property
+    def mixture(self) -> bool:
+        return any(ffn.mixture for ffn in self.ffns)
 
     @property
     def depth(self) -> int:
@@ -208,7 +214,7 @@ class Backbone:
 
     @contextmanager
     def _frozen(self) -> Iterator[None]:
-        """Our attention, no dropout and no weight gradients; then as its owner had it."""
+        """Our attention and products, no dropout or weight gradients; then as its owner had it."""
         config = self.config
         implementation = config._attn_implementation
         training = [module for module in self.model.modules() if module.training]
@@ -224,7 +230,8 @@ class Backbone:
         try:
             config._attn_implementation = attention.NAME
             set_to(False)
-            yield
+            with products.rerouted(self._linears):
+                yield
         finally:
             config._attn_implementation = implementation
             set_to(True)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from transformers import PreTrainedModel
+
+from locas.backbone.products import product
 
 BLOCK_LOGITS = 2**24  # the most logits held at once
 
@@ -32,7 +33,7 @@ class Head:
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         """In float32. The caller keeps the tokens few."""
-        logits = linear(hidden, self.weight, self.bias).float()
+        logits = product(hidden, self.weight, self.bias).float()
         if self.scale != 1:
             logits *= self.scale
         return logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
@@ -65,10 +66,9 @@ class Head:
         """That of the divergences' sum, which is the difference of the two at the logits."""
         found = []
         for block, other in self._blocks(hidden, reference):
-            logits = self.logits(block)
-            found.append(
-                self._back(logits.softmax(1) - self.logits(other).softmax(1), self._slope(logits))
-            )
+            logits = self.logits(torch.cat([block, other]))
+            slope, (ours, theirs) = self._slope(logits[: len(block)]), _chances(logits).chunk(2)
+            found.append(self._back(ours.sub_(theirs), slope))
         return torch.cat(found)
 
     def _slope(self, logits: Tensor) -> Tensor | None:
@@ -77,7 +77,7 @@ class Head:
     def _back(self, at_logits: Tensor, slope: Tensor | None) -> Tensor:
         if slope is not None:
             at_logits *= slope
-        return at_logits.to(self.weight.dtype) @ self.weight * self.scale
+        return product(at_logits.to(self.weight.dtype), self.weight.T) * self.scale
 
     def _blocks(self, hidden: Tensor, other: Tensor) -> "zip[tuple[Tensor, Tensor]]":
         count = -(-len(hidden) * len(self.weight) // BLOCK_LOGITS)
@@ -90,3 +90,9 @@ def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     of_target = logits.gather(1, targets[:, None])
     total = logits.exp_().sum(1, keepdim=True)
     return (total.log() - of_target)[:, 0], logits.div_(total)
+
+
+def _chances(logits: Tensor) -> Tensor:
+    """In place, and in whatever layout they have."""
+    weights = logits.sub_(logits.amax(1, keepdim=True)).exp_()
+    return weights.div_(weights.sum(1, keepdim=True))

@@ -40,16 +40,18 @@ def largest_window(config: PreTrainedConfig) -> int:
 
 
 def moved(keys: Tensor, frequencies: Tensor | None, steps: int) -> Tensor:
-    """Rotations add up, so turning keys by `steps` moves them that many positions on."""
+    """A copy. Rotations add up, so turning keys by `steps` moves them that many positions on."""
     if frequencies is None:
-        return keys
-    (cos, sin), half = _turn(frequencies, steps, keys.device), len(frequencies)
-    x, y, unturned = keys.split([half, half, keys.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([x * cos - y * sin, y * cos + x * sin, unturned], dim=-1).to(keys.dtype)
+        return keys.clone()
+    with torch.autocast(keys.device.type, enabled=False):
+        turn = _turn(frequencies, steps, keys.shape[-1], keys.device)
+        return (keys.float() @ turn).to(keys.dtype)
 
 
 @lru_cache(maxsize=256)
-def _turn(frequencies: Tensor, steps: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Kept, since each copy to a GPU would make the host wait for it."""
-    angles = steps * frequencies
-    return angles.cos().float().to(device), angles.sin().float().to(device)
+def _turn(frequencies: Tensor, steps: int, size: int, device: torch.device) -> Tensor:
+    """As a matrix, which is one pass over the keys. Kept, since a copy to a GPU waits for it."""
+    angles, half = steps * frequencies, len(frequencies)
+    cos, sin = angles.cos().diag(), angles.sin().diag()
+    turn = torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
+    return torch.block_diag(turn, torch.eye(size - 2 * half)).float().to(device)

@@ -40,6 +40,7 @@ class Window:
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Append a chunk, and return all that it attends to. Only the chunk has a gradient."""
+        keys, values = keys.contiguous(), values.contiguous()  # as fused attention needs them
         if layer in self.keys:
             keys = torch.cat([self.keys[layer].to(keys), keys], dim=2)
             values = torch.cat([self.values[layer].to(values), values], dim=2)
@@ -60,9 +61,9 @@ class Window:
             assert ids is not None
             return torch.cat([ids[:SINKS], ids[SINKS + max(drop, len(ids) - self.size // 2) :]])
         for layer, keys in self.keys.items():
-            latest = moved(keys[:, :, SINKS + drop :], self._frequencies[layer], -drop)
+            self.keys[layer] = moved(keys[:, :, drop:], self._frequencies[layer], -drop)
+            self.keys[layer][:, :, :SINKS] = keys[:, :, :SINKS]
             values = self.values[layer]
-            self.keys[layer] = torch.cat([keys[:, :, :SINKS], latest], dim=2)
             self.values[layer] = torch.cat(
                 [values[:, :, :SINKS], values[:, :, SINKS + drop :]], dim=2
             )

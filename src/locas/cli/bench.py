@@ -45,6 +45,7 @@ _WORK = ["reading", "generation", "study"]
 )
 @click.option("--roofline", is_flag=True, help="Instead, compare its work with the device's limit.")
 @click.option("--work", type=click.Choice(_WORK), multiple=True, help="With --roofline: only this.")
+@options.compiled
 @click.option("--threads", type=click.IntRange(min=1), help="CPU threads. Default: torch's choice.")
 @options.window
 @options.encoding
@@ -59,6 +60,7 @@ def bench(
     lora_lr: float | None,
     roofline: bool,
     work: tuple[str, ...],
+    compile: bool,
     threads: int | None,
     window: int | None,
     encoding: str | None,
@@ -74,8 +76,8 @@ def bench(
     from locas.sources.files import checked_inputs
 
     chosen = [method for method in _METHODS if method in methods or not methods]
-    if work and not roofline:
-        raise LocasError("--work is an option of --roofline. Add that.")
+    if (work or compile) and not roofline:
+        raise LocasError(f"--{'work' if work else 'compile'} is an option of --roofline. Add that.")
     if "temp-lora" in chosen and not roofline:
         require_extra("Temp-LoRA", "bench", "peft")
     with checked_inputs([file], encoding) as inputs:
@@ -90,7 +92,15 @@ def bench(
             )
             loading = model, device, dtype
             found = measure(
-                inputs.files[0], loading, max_tokens, window, preset, work or _WORK, threads, note
+                inputs.files[0],
+                loading,
+                max_tokens,
+                window,
+                preset,
+                work or _WORK,
+                threads,
+                compile,
+                note,
             )
             result(as_json, found, _roofline_text(found))
             return

@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from locas.cli.output import note_ram, result, table
 from locas.errors import LocasError
+from locas.recipe import DEFAULT_MODEL, Recipe, choose_recipe
 from locas.report.tables import figure
 from locas.store.home import Home
 
@@ -39,10 +40,21 @@ def grouped(
     return groups
 
 
+def recipe_for(names: Iterable[str], preset: str | None, **given: Any) -> Recipe:
+    """That of the new memories. Those that exist must agree with the options."""
+    from locas.model.arguments import check_same_recipe
+    from locas.model.stored import StoredMemory
+
+    if preset or any(given.values()):
+        for name in filter(Home().exists, names):
+            check_same_recipe(name, StoredMemory(name).current(), preset, **given)
+    return choose_recipe(preset or "default", **given)
+
+
 def run(
     groups: dict[str, list["TextFile"]],
     task: "Task",
-    loading: tuple[str, str | None, str | None],
+    loading: tuple[str | None, str | None, str | None],
     batch: int,
     ray: str | None,
     as_json: bool,
@@ -55,9 +67,13 @@ def run(
     from locas.learn.footprint import of_reading
     from locas.model.many import read_each
 
+    home, (model, *where) = Home(), loading
+    own = (
+        home.folder(name).history.current().summary.model for name in filter(home.exists, groups)
+    )
     found: dict[str, dict[str, Any]] = {}
     with steps() as say, ExitStack() as stack:
-        backbone = Backbone(*load_pretrained(*loading))
+        backbone = Backbone(*load_pretrained(model or next(own, DEFAULT_MODEL), *where))
         streams = 1 if ray else min(batch, len(groups))
         note_ram(of_reading(backbone, task.recipe, task.window, streams).total)
         if ray is None:

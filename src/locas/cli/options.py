@@ -100,3 +100,8 @@ def answering(command: Callable[..., Any]) -> Callable[..., Any]:
     )
     closed = click.option("--closed-book", is_flag=True, help="Answer from the weights alone.")
     return longest(temperature(closed(command)))
+
+
+compiled = click.option(
+    "--compile", is_flag=True, help="Compile the step, for a long text. On CUDA, as a CUDA graph."
+)

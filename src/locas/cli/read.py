@@ -12,7 +12,7 @@ from locas.cli import each, options, study
 from locas.cli.output import note, note_inputs, note_ram, result
 from locas.durable import write_whole
 from locas.errors import LocasError
-from locas.recipe import DEFAULT_MODEL, KINDS, PRESETS, WRITES, Kind, Write, choose_recipe
+from locas.recipe import DEFAULT_MODEL, KINDS, PRESETS, WRITES, Kind, Write
 from locas.store.home import Home
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 )
 @click.option("--batch", type=click.IntRange(min=1), help="Memories in one pass. Default: 4.")
 @options.ray
+@options.compiled
 @options.window
 @options.max_tokens
 @options.encoding
@@ -73,6 +74,7 @@ def read(
     apart: bool,
     batch: int | None,
     ray: str | None,
+    compile: bool,
     **how: Any,
 ) -> None:
     """Create or continue a memory from documents, text and source code.
@@ -89,20 +91,18 @@ def read(
     if not apart and (batch or ray):
         raise LocasError(f"--{'ray' if ray else 'batch'} is an option of --each. Add that.")
     if apart:
-        if losses or how["teacher"] or how["teacher_model"] or how["examples"]:
-            raise LocasError("--each takes no --losses, --teacher or --examples.")
+        if losses or compile or how["teacher"] or how["teacher_model"] or how["examples"]:
+            raise LocasError("--each takes no --losses, --compile, --teacher or --examples.")
         with _inputs(files, encoding, None) as sources:
             groups = each.grouped(name, files, sources)
             from locas.model.arguments import iso_date
             from locas.model.many import Task
             from locas.study.session import Plan
 
-            recipe = choose_recipe(preset or "default", width=width, kind=kind, write=write)
+            recipe = each.recipe_for(groups, preset, width=width, kind=kind, write=write)
             plan = Plan(how["effort"] or 1.0) if studies else None
             task = Task(recipe, iso_date(date), window, max_tokens, plan, how["budget"])
-            own = (home.folder(n).history.current().summary.model for n in groups if home.exists(n))
-            loading = model or next(own, DEFAULT_MODEL), device, dtype
-            each.run(groups, task, loading, batch or 4, ray, as_json)
+            each.run(groups, task, (model, device, dtype), batch or 4, ray, as_json)
         return
     study.check_examples(how["examples"])
     with _inputs(files, encoding, losses) as sources, ExitStack() as locks:
@@ -114,9 +114,11 @@ def read(
 
         def read_one(file: "TextFile", limit: int | None, meter: "Meter") -> "locas.Report":
             hold()
-            before = _versions(home, name, file)
-            report = reader.read(file, file.name, date, window, max_tokens=limit, progress=meter)
-            if before - _versions(home, name, file):
+            before = _active(home, name)
+            report = reader.read(
+                file, file.name, date, window, max_tokens=limit, progress=meter, compile=compile
+            )
+            if before - _active(home, name):
                 note(f"{file.name} has changed, and replaces its old version.")
             return report
 
@@ -195,9 +197,9 @@ def score(
     result(as_json, document, f"Scored {_sentence(totals)}")
 
 
-def _versions(home: Home, name: str, file: "TextFile") -> set[int]:
+def _active(home: Home, name: str) -> set[int]:
     sources = home.folder(name).catalogue.sources() if home.exists(name) else []
-    return {source.id for source in sources if source.name == file.name}
+    return {source.id for source in sources}
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 from locas.backbone.frozen import Backbone
 from locas.errors import LocasError
 from locas.learn.initialisers import new_memory
-from locas.learn.learner import MemoryLearner
+from locas.learn.learner import new_reading
 from locas.learn.reading import Reading, Scorer
 from locas.memory.slots import Memory
 from locas.recipe import Recipe
@@ -80,9 +80,11 @@ class _LoopReader:
 
     def __init__(self, backbone: Backbone, memory: Memory | None, window: int) -> None:
         self._memory = memory
-        learner = MemoryLearner(backbone, memory) if memory else Scorer(backbone)
-        chunk = (memory.recipe if memory else Recipe()).chunk
-        self._reading = Reading(backbone, learner, backbone.window(window), chunk)
+        self._reading = (
+            new_reading(backbone, memory, window)
+            if memory
+            else Reading(backbone, Scorer(backbone), backbone.window(window), Recipe().chunk)
+        )
 
     @property
     def parameters(self) -> int:

@@ -12,11 +12,11 @@ from torch import nn
 from locas.backbone.devices import synchronise
 from locas.backbone.frozen import Backbone
 from locas.backbone.loading import load_pretrained
+from locas.backbone.products import product
 from locas.errors import LocasError
 from locas.evals import machine
 from locas.learn.initialisers import new_memory, top_layers
-from locas.learn.learner import MemoryLearner
-from locas.learn.reading import Reading
+from locas.learn.learner import new_reading
 from locas.memory.slots import Memory
 from locas.recall.generation import generate
 from locas.recipe import PRESETS, Recipe
@@ -64,10 +64,11 @@ class Arithmetic:
 
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """In GFLOP/s: the best of several."""
+    """In GFLOP/s: the best of several, by torch's own way and by ours."""
     size = 2048 if device.type == "cpu" else 8192
     a, b = torch.randn(2, size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(_seconds(device, lambda: a @ b.T) for _ in range(8)) / 1e9
+    ways = [partial(way, a, b) for way in (nn.functional.linear, product)]
+    return 2 * size**3 / min(_seconds(device, way) for way in 6 * ways) / 1e9
 
 
 def measure(
@@ -78,6 +79,7 @@ def measure(
     preset: str,
     work: Sequence[str],
     threads: int | None,
+    compile: bool,
     say: Callable[[str], None],
 ) -> dict[str, Any]:
     torch.set_num_threads(threads or torch.get_num_threads())
@@ -85,12 +87,13 @@ def measure(
     if len(ids := list(islice(backbone.tokens.stream(text), max_tokens))) < 2:
         raise LocasError(f"{text.name} is too short: it is one token.")
     before = product_rate(backbone.device, backbone.dtype)
-    timed = _timed(backbone, ids, backbone.window(window).size, preset, work, say)
+    timed = _timed(backbone, ids, backbone.window(window).size, preset, work, compile, say)
     rate = max(before, product_rate(backbone.device, backbone.dtype))
     return {
         "model": backbone.name,
         "dtype": backbone.precision,
         "preset": preset,
+        "compiled": compile,
         "hardware": machine.hardware(backbone.device, torch.get_num_threads()),
         "versions": machine.versions(),
         "gflops": rate,
@@ -115,16 +118,17 @@ def _timed(
     size: int,
     preset: str,
     work: Sequence[str],
+    compile: bool,
     say: Callable[[str], None],
 ) -> list[tuple[str, int, float, float]]:
     """Each is timed after a warm-up. Reading always runs, since the others need its memory."""
     device, count = backbone.device, Arithmetic(backbone)
-    for part in (ids[:64], ids):
+    # The graph is compiled once the window is full, and on CUDA it is captured two steps later.
+    warm_up = size + 3 * PRESETS[preset].chunk + 1 if compile else 64
+    for part in (ids[:warm_up], ids):
         say(f"Reading {len(part):,} tokens")
         backbone.beside = memory = new_memory(backbone, PRESETS[preset])
-        reading = Reading(
-            backbone, MemoryLearner(backbone, memory), backbone.window(size), memory.recipe.chunk
-        )
+        reading = new_reading(backbone, memory, size, compile)
         seconds = _seconds(device, partial(reading.run, iter(part), None, None))
     found = [("reading", len(ids), count.reading(memory.recipe, len(ids), size), seconds)]
     if "generation" in work:

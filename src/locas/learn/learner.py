@@ -6,48 +6,38 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from locas.backbone.attention import Flow
 from locas.backbone.frozen import Backbone
-from locas.learn import closed_form
-from locas.learn.gradients import Gradients, backpropagate
-from locas.learn.initialisers import initialise, starts_in_closed_form
+from locas.learn.compiled import check_compilable, compiled_step
+from locas.learn.initialisers import initialise
 from locas.learn.optimisers import optimiser_for
-from locas.learn.reading import Chunk, require_finite
+from locas.learn.reading import Chunk, Reading, not_finite
+from locas.learn.step import Draft, step
 from locas.memory.slots import Memory
 
 
 class MemoryLearner:
     """Scores a chunk, and then writes it. The memory changes only if all of that succeeds."""
 
-    def __init__(self, backbone: Backbone, memory: Memory) -> None:
+    def __init__(self, backbone: Backbone, memory: Memory, compile: bool = False) -> None:
+        if compile:
+            check_compilable(backbone, memory.recipe)
         self.backbone, self.memory = backbone, memory
+        self.step = compiled_step if compile else step
         self.optimiser = optimiser_for(memory.recipe)
 
     def learn(self, chunk: Chunk) -> Tensor:
         return learn_together([(self, chunk)])[0]
 
-    def _working_copy(self, chunk: Chunk) -> tuple[Memory, Tensor]:
-        """A copy, and the stacked weights that its tensors are views of."""
+    def draft(self, chunk: Chunk) -> Draft:
         memory = copy.copy(self.memory).to(chunk.ids.device)
         if not memory.layers:
             initialise(memory, self.backbone, chunk.ids, chunk.window)
         weights = memory.stacked()
         memory.unstack(weights)
         memory.scales = memory.scales.clone()
-        return memory, weights
-
-    def _write(self, memory: Memory, weights: Tensor, losses: Tensor, gradients: Gradients) -> None:
-        if _flow(memory) == "own":
-            slots = closed_form.token_slots(gradients, memory.recipe.epsilon)
-            require_finite(losses, slots)
-            closed_form.append(memory, slots)
-            return
-        step = self.optimiser.step(gradients, memory.tokens)
-        read = weights[:, :, : step.shape[2]]  # which leaves out study's slots
-        read -= step
-        lengths = read.norm(dim=-1, keepdim=True)
-        require_finite(losses, lengths)
-        read /= lengths.clamp_min(1)
+        learned = weights.new_full((), memory.tokens)
+        memory.tokens += len(chunk.targets) + (len(chunk.window) == 0)  # a first token is no target
+        return Draft(memory, weights, copy.copy(self.optimiser), learned, chunk)
 
     def state(self) -> dict[str, Tensor]:
         return self.optimiser.state
@@ -58,25 +48,21 @@ class MemoryLearner:
 
 def learn_together(chunks: Sequence[tuple[MemoryLearner, Chunk]]) -> list[Tensor]:
     """Each learner's losses, and its step, as it would have had them alone."""
-    backbone = chunks[0][0].backbone
-    openings = [len(chunk.window) == 0 for _, chunk in chunks]  # a first token is no one's target
-    # It works on copies, in float32, whatever modes the caller has switched on.
-    with torch.inference_mode(False), torch.autocast(backbone.device.type, enabled=False):
-        copies = [(*learner._working_copy(chunk), chunk) for learner, chunk in chunks]
-        found = backpropagate(backbone, [(m, chunk, _flow(m)) for m, _, chunk in copies])
-        for (learner, _), (memory, weights, chunk), opening, each in zip(
-            chunks, copies, openings, found, strict=True
-        ):
-            learner._write(memory, weights, *each)
-            memory.tokens += len(chunk.targets) + opening
-            learner.memory.become(memory)
-    return [losses for losses, _ in found]
+    first = chunks[0][0]
+    # It works in float32, whatever modes the caller has switched on.
+    with torch.inference_mode(False), torch.autocast(first.backbone.device.type, enabled=False):
+        drafts = [learner.draft(chunk) for learner, chunk in chunks]
+        outcomes = first.step(first.backbone, drafts)
+    if not all(outcome.finite for outcome in outcomes):
+        raise not_finite()
+    for (learner, _), draft in zip(chunks, drafts, strict=True):
+        learner.memory.become(draft.memory)
+        learner.optimiser = draft.optimiser
+    return [outcome.losses for outcome in outcomes]
 
 
-def _flow(memory: Memory) -> Flow:
-    """The closed form needs each token's own gradient. Under `backprop` it ends at full width."""
-    recipe = memory.recipe
-    growing = starts_in_closed_form(memory) and memory.width < recipe.width and not memory.studied
-    if recipe.write != "backprop" or growing:
-        return "own"
-    return "all" if recipe.through_attention else "none"
+def new_reading(
+    backbone: Backbone, memory: Memory, window: int | None, compile: bool = False
+) -> Reading:
+    learner = MemoryLearner(backbone, memory, compile)
+    return Reading(backbone, learner, backbone.window(window), memory.recipe.chunk)

@@ -15,7 +15,7 @@ _TINY = 1e-30
 class Optimiser(Protocol):
     state: dict[str, Tensor]
 
-    def step(self, gradients: Gradients, learned: int) -> Tensor:
+    def step(self, gradients: Gradients, learned: Tensor) -> Tensor:
         """What to subtract from the weights of a memory that has learned so many tokens."""
 
 
@@ -26,7 +26,7 @@ class Adam:
         self.learning_rate = learning_rate
         self.state: dict[str, Tensor] = {}
 
-    def step(self, gradients: Gradients, learned: int) -> Tensor:
+    def step(self, gradients: Gradients, learned: Tensor) -> Tensor:
         gradient = gradients.of_weights() / gradients.inputs.shape[1]
         steps = self.state.get("steps", gradient.new_zeros(())) + 1
         mean = 0.9 * self.state.get("mean", 0.0) + 0.1 * gradient
@@ -58,37 +58,34 @@ class Whitened:
         self.learning_rate = learning_rate
         self.state: dict[str, Tensor] = {}
 
-    def step(self, gradients: Gradients, learned: int) -> Tensor:
-        settled = max(self.FLOOR, (1 + learned / self.SETTLING) ** -0.5)
+    def step(self, gradients: Gradients, learned: Tensor) -> Tensor:
+        settled = (1 + learned / self.SETTLING).rsqrt().clamp_min(self.FLOOR)
         rate = self.learning_rate * settled * math.sqrt(gradients.inputs.shape[1] / self.FULL_CHUNK)
-        keys, values = self._gates_and_keys(gradients), self._values(gradients)
-        return torch.stack([*(keys * self.KEY_STEP), values]).mul_(rate)
+        keys = self._gates_and_keys(gradients, rate * self.KEY_STEP)
+        return torch.stack([*keys, self._values(gradients, rate)])
 
-    def _gates_and_keys(self, gradients: Gradients) -> Tensor:
-        """d^T a (a^T a + damping)^-1, at a root mean square of 1 over each layer's rows."""
+    def _gates_and_keys(self, gradients: Gradients, size: Tensor) -> list[Tensor]:
+        """d^T a (a^T a + damping)^-1, at a root mean square of `size` over each layer's rows."""
         a = gradients.inputs
-        errors = torch.cat(gradients.at_reads, dim=2)
         # The same as d^T (a a^T + damping)^-1 a, which needs no hidden x hidden matrix.
-        damping = self.INPUT_DAMPING * a.shape[1] / a.shape[2]
-        together = _solve(a @ a.mT, damping, errors).mT @ a
-        step = torch.stack(together.chunk(len(gradients.at_reads), dim=1))
-        return step / rms(step).clamp_min(_TINY)
+        tokens = damped_inverse(a @ a.mT, self.INPUT_DAMPING * a.shape[1] / a.shape[2])
+        steps = [errors.mT @ tokens @ a for errors in gradients.at_reads]
+        return [step.mul_(size / rms(step).clamp_min(_TINY)) for step in steps]
 
-    def _values(self, gradients: Gradients) -> Tensor:
-        """Whitened on both sides, and sized to move a token's loss by about 1 in all."""
+    def _values(self, gradients: Gradients, size: Tensor) -> Tensor:
+        """Whitened on both sides, and sized to move a token's loss by about `size` in all."""
         f, g = gradients.firing, gradients.at_output
         layers, _, hidden = g.shape
-        slots = f.mT @ f
-        step = _solve(slots, self.FIRING_DAMPING, f.mT @ g)
-        rows = _solve(self._output_covariance(g), self.OUTPUT_DAMPING, step.flatten(0, 1).T).T
-        step = rows.reshape(step.shape)
+        slots = damped_inverse(f.mT @ f, self.FIRING_DAMPING)
+        outputs = damped_inverse(self._output_covariance(g), self.OUTPUT_DAMPING)
+        step = slots @ f.mT @ g @ outputs
         # A change x in the output moves the loss by g . x, or about |g| |x| / sqrt(hidden).
         effect = rms(f @ step) * rms(g) * math.sqrt(layers / hidden)
-        return step / effect.clamp_min(_TINY)
+        return step.mul_(size / effect.clamp_min(_TINY))
 
     def _output_covariance(self, g: Tensor) -> Tensor:
         """One for all layers, which write to the same stream, from every fourth token."""
-        sample = (g / rms(g).clamp_min(_TINY))[:, ::4].flatten(0, 1)
+        sample = (g[:, ::4] / rms(g).clamp_min(_TINY)).flatten(0, 1)
         covariance = sample.T @ sample + self.OUTPUT_MEMORY * self.state.get("covariance", 0.0)
         self.state = {"covariance": covariance}
         return covariance
@@ -107,21 +104,15 @@ def rms(x: Tensor) -> Tensor:
 
 
 def damped_inverse(covariance: Tensor, damping: float) -> Tensor:
-    """(covariance / its mean eigenvalue + damping)^-1."""
-    return torch.cholesky_inverse(_factor(covariance, damping)).to(covariance.device)
+    """(covariance / its mean eigenvalue + damping)^-1.
 
-
-def _solve(covariance: Tensor, damping: float, x: Tensor) -> Tensor:
-    """That inverse times x."""
-    factor = _factor(covariance, damping)
-    return torch.cholesky_solve(x.to(factor.device), factor).to(x.device)
-
-
-def _factor(covariance: Tensor, damping: float) -> Tensor:
-    if covariance.device.type == "mps":  # which lacks the factorisation in some versions of torch
+    A product with it is faster than a solve, and unlike one it can be captured in a CUDA graph.
+    """
+    device = covariance.device
+    if device.type == "mps":  # which lacks the factorisation in some versions of torch
         covariance = covariance.cpu()
     mean = covariance.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
-    damped = covariance / mean.clamp_min(_TINY)
-    damped.diagonal(dim1=-2, dim2=-1).add_(damping)
-    factor: Tensor = torch.linalg.cholesky_ex(damped).L
-    return factor
+    identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
+    factor = torch.linalg.cholesky_ex(covariance / mean.clamp_min(_TINY) + damping * identity).L
+    root: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return (root.mT @ root).to(device)

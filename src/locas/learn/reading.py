@@ -162,12 +162,20 @@ def total(reports: Sequence[Report]) -> Report:
     )
 
 
+def all_finite(*tensors: Tensor) -> Tensor:
+    return torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+
+
 def require_finite(*tensors: Tensor) -> None:
-    if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
-        raise LocasError(
-            "A loss or gradient was not finite, so reading stopped, and the memory was kept "
-            "from it. Try float32; if it happens there too, the model's weights are damaged."
-        )
+    if not all_finite(*tensors):
+        raise not_finite()
+
+
+def not_finite() -> LocasError:
+    return LocasError(
+        "A loss or gradient was not finite, so reading stopped, and the memory was kept "
+        "from it. Try float32; if it happens there too, the model's weights are damaged."
+    )
 
 
 def _part(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from locas.backbone.frozen import Backbone
 from locas.errors import LocasError, require_at_least, require_text
 from locas.export import Export
 from locas.export.formats import export
+from locas.learn.compiled import check_compilable
 from locas.learn.footprint import of_reading
 from locas.learn.reading import Learner, Progress, Reading, Report, Scorer, alone
 from locas.memory.slots import Memory
@@ -80,22 +81,26 @@ class Model:
         *,
         max_tokens: int | None = None,
         progress: Callable[[Progress], None] | None = None,
+        compile: bool = False,
     ) -> Report:
         """Learn one source, scoring each chunk before learning it.
 
         `window` is the most tokens that any token attends to: 2,048 unless the backbone has
         fewer. `max_tokens` stops that far into the source. A stored memory keeps the text under
         `source` and `date`, checkpoints as it goes, and reads only what it has not yet read.
-        A changed text under the same `source` replaces the old one.
+        A changed text under the same `source` replaces the old one. `compile` spends minutes
+        once, to make each later step faster.
         """
         self._check_learning()
         name = None if source is None else require_text("The source's name", source)
         label, size = label_for(text, name, iso_date(date)), self._backbone.window(window).size
         pieces = self._checked(text, source or "The text", max_tokens)
+        if compile:
+            check_compilable(self._backbone, self._memory.recipe)
         given = text if isinstance(text, TextFile) else pieces
 
         def start() -> Reading:
-            self._reading = parts.new_reading(size)
+            self._reading = parts.new_reading(size, compile)
             return self._reading
 
         with self._writing() as parts:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from locas.backbone.frozen import Backbone
 from locas.errors import LocasError
-from locas.learn.learner import MemoryLearner
+from locas.learn.learner import new_reading
 from locas.learn.reading import Progress, Reading, Steps, alone, total
 from locas.memory.slots import Memory
 from locas.model.keeper import Keeper
@@ -26,9 +26,8 @@ class Parts:
     memory: Memory
     keeper: Keeper
 
-    def new_reading(self, window: int | None) -> Reading:
-        learner, chunk = MemoryLearner(self.backbone, self.memory), self.memory.recipe.chunk
-        return Reading(self.backbone, learner, self.backbone.window(window), chunk)
+    def new_reading(self, window: int | None, compile: bool = False) -> Reading:
+        return new_reading(self.backbone, self.memory, window, compile)
 
 
 def label_for(text: object, name: str | None, date: str | None) -> Label:

@@ -41,8 +41,11 @@ def pick(logits: Tensor, temperature: float, generator: torch.Generator | None =
     """A token for each row of logits."""
     if temperature < 1e-6:
         return logits.argmax(1).tolist()
-    chances = ((logits - logits.amax(1, keepdim=True)) / temperature).softmax(1)
-    return torch.multinomial(chances.cpu(), 1, generator=generator)[:, 0].tolist()
+    # One draw for each row, where `multinomial` makes one for each logit.
+    weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp_()
+    ends = weights.cpu().contiguous().cumsum(1, dtype=torch.float64)
+    drawn = torch.rand(len(ends), 1, dtype=torch.float64, generator=generator) * ends[:, -1:]
+    return torch.searchsorted(ends, drawn, right=True).clamp_max(ends.shape[1] - 1)[:, 0].tolist()
 
 
 @torch.no_grad()

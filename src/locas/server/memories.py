@@ -109,9 +109,11 @@ def add_file(
 @router.delete("/{name}/sources/{source}")
 def forget(name: str, source: int, caller: Caller) -> Json:
     """With its earlier versions. The other sources are then learned again, as jobs."""
-    sources = caller.folder(name).catalogue.sources(inactive=True)
+    catalogue = caller.folder(name).catalogue
+    sources = catalogue.sources(inactive=True)
     chosen = _one(sources, source)
-    earlier = [each.id for each in sources if each.name == chosen.name and not each.active]
+    named = catalogue.named(chosen.name)
+    earlier = [each.id for each in sources if each.id in named and not each.active]
     caller.host.forget(name, [source, *earlier])
     return {"id": source, "source": chosen.name, "deleted": True}
 

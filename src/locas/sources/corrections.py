@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from locas.sources.excerpts import Excerpt
@@ -31,12 +31,11 @@ _OF_THE_PAST = re.compile(
 
 def outdated(statements: Iterable[Dated]) -> set[Dated]:
     """Of two sources with one date, the later added is the later."""
-    alike: dict[tuple[str, ...], list[tuple[Dated, list[str]]]] = defaultdict(list)
+    alike: dict[int, list[tuple[Dated, list[str]]]] = defaultdict(list)
     for statement in sorted({each for each in statements if each[0]}):
         words = _words(statement[2])
-        subject = next((n for n, w in enumerate(words) if w.lower() not in FUNCTION_WORDS), None)
-        if subject is not None:
-            alike[tuple(word.lower() for word in words[: subject + 1])].append((statement, words))
+        for frame in _frames(words):
+            alike[frame].append((statement, words))
     return {
         old
         for group in alike.values()
@@ -71,6 +70,16 @@ def _words(statement: str) -> list[str]:
     if not has_spaces(statement):
         return re.findall(r"[0-9A-Za-z]+|\w", statement.replace("现在", ""))
     return [w for w in re.findall(r"\w+(?:[.,:]\d+)*", statement) if w.lower() not in _ASIDES]
+
+
+def _frames(words: list[str]) -> Iterator[int]:
+    """A hash of the words around each run, after the subject, that could be a value. Only
+    statements that share one are compared."""
+    low = tuple(word.lower() for word in words)
+    subject = next((n for n, word in enumerate(low) if word not in FUNCTION_WORDS), len(low))
+    for start in range(max(2, subject + 1), len(low)):
+        for stop in range(start + 1, min(start + _LONGEST_VALUE, len(low)) + 1):
+            yield hash((low[:start], low[stop:]))
 
 
 def _replaces(statement: str) -> bool:

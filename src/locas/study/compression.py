@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from locas.backbone.attention import TRUNK
+from locas.backbone.blocks import TRUNK
 from locas.backbone.branches import Branches, common_start
 from locas.backbone.frozen import Backbone
 from locas.memory.refit import refitted

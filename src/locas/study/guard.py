@@ -9,18 +9,17 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from locas.backbone.attention import TRUNK
+from locas.backbone.blocks import TRUNK
 from locas.backbone.branches import Branches, common_start
 from locas.backbone.frozen import Backbone
 from locas.learn.initialisers import top_layers
-from locas.recall.batches import continue_all
+from locas.recall.generation import pick
 from locas.recall.prompts import prompt_for
 from locas.study.cues import framed
 
 DEPTH = 1 / 3  # the share of the layers that study trains. Lower ones add drift, and little recall
 CHAT_TOKENS, PROSE_TOKENS = 28, 48  # that the backbone writes after a prompt or an opening
 TEMPERATURE = 0.9
-_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -84,38 +83,55 @@ def _new_guard(backbone: Backbone, file: str) -> Guard:
     tokens, draw, layers = backbone.tokens, random.Random(0), top_layers(backbone, DEPTH)
     generator = torch.Generator().manual_seed(0)
     seen: dict[int, list[Tensor]] = defaultdict(list)
-    ids_seen: list[int] = []
 
     def note(layer: int, a: Tensor) -> None:
         if layer in layers:
             seen[layer].append(a.to(backbone.dtype))
 
-    def written(starts: list[list[int]], count: int) -> list[Anchor]:
-        starts = [start for start in starts if len(start) < backbone.positions] or [starts[0][:8]]
-        rests = continue_all(backbone, starts, count, TEMPERATURE, generator)
-        texts = [(a + b)[: backbone.positions] for a, b in zip(starts, rests, strict=True)]
-        common, anchors = common_start(starts), []
-        for first in range(0, len(texts), _BATCH):
-            batch = texts[first : first + _BATCH]
-            pieces = {TRUNK: starts[0][:common], **{n: ids[common:] for n, ids in enumerate(batch)}}
-            with backbone.adding(note):
-                states = Branches(backbone, backbone.window(None)).run(pieces)
-            ids_seen.extend(token for piece in pieces.values() for token in piece)
-            _, *own = states.split([len(piece) for piece in pieces.values()])
-            for ids, start, found in zip(batch, starts[first:], own, strict=False):
-                anchors.append(Anchor(ids, found[len(start) - 1 - common :]))
-        return anchors
-
     prompts, openings = files(__package__).joinpath(file).read_text("utf-8").split("\n\n")
     asked = [[{"role": "user", "content": framed(line, draw)}] for line in prompts.splitlines()]
-    chats = written([prompt_for(tokens, each) for each in asked], CHAT_TOKENS)
-    prose = written(
-        [tokens.opening + tokens.encode(s) for s in openings.splitlines()], PROSE_TOKENS
-    )
+    questions = [prompt_for(tokens, each) for each in asked]
+    starts = [tokens.opening + tokens.encode(line) for line in openings.splitlines()]
+    with backbone.adding(note):
+        chats, after_chats = _written(backbone, questions, CHAT_TOKENS, generator)
+        prose, after_prose = _written(backbone, starts, PROSE_TOKENS, generator)
     longest = torch.tensor(max((each.ids for each in prose), key=len), device=backbone.device)
     probed = backbone.probe(longest, backbone.window(None))
     sizes = torch.stack([probed[layer][1].float().norm(dim=1).median() for layer in layers])
-    texts = {token: "".join(tokens.decode_stream([token], [])) for token in set(ids_seen)}
-    figures = [n for n, token in enumerate(ids_seen[1:]) if any(map(str.isdigit, texts[token]))]
+    following = after_chats + after_prose
+    texts = {token: "".join(tokens.decode_stream(token, [])) for token in set(following)}
+    figures = [n for n, token in enumerate(following) if any(map(str.isdigit, texts[token]))]
     inputs = torch.stack([torch.cat(seen[layer]) for layer in layers])
     return Guard(chats, prose, layers, inputs, sizes, torch.tensor(figures, dtype=torch.long))
+
+
+def _written(
+    backbone: Backbone, starts: list[list[int]], count: int, generator: torch.Generator
+) -> tuple[list[Anchor], list[tuple[int, ...]]]:
+    """Each start with up to `count` more tokens, whose states are kept as they are written.
+
+    Also, for each token in the order of the passes, the one that follows it, if any does.
+    """
+    starts = [start for start in starts if len(start) < backbone.positions] or [starts[0][:8]]
+    texts, common, stop = [[*start] for start in starts], common_start(starts), backbone.stop_tokens
+    branches, states = Branches(backbone, backbone.window(None)), defaultdict(list)
+    if common:
+        branches.run({TRUNK: texts[0][:common]})
+    pieces = {n: text[common:] for n, text in enumerate(texts)}
+    places = [(0, place) for place in range(common)]
+    while pieces:
+        places += [
+            (n, len(texts[n]) - len(p) + i) for n, p in pieces.items() for i in range(len(p))
+        ]
+        latest = branches.last_states(pieces)
+        chosen = pick(backbone.head.logits(latest), TEMPERATURE, generator)
+        for n, state, token in zip(list(pieces), latest, chosen, strict=True):
+            states[n].append(state)
+            if token in stop or len(texts[n]) == min(len(starts[n]) + count, backbone.positions):
+                del pieces[n]
+            else:
+                texts[n].append(token)
+                pieces[n] = [token]
+        branches.keep(pieces)
+    anchors = [Anchor(text, torch.stack(states[n])) for n, text in enumerate(texts)]
+    return anchors, [tuple(texts[n][place + 1 : place + 2]) for n, place in places]

@@ -5,8 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.modeling_outputs import BaseModelOutput
 
+from locas.backbone import products
 from locas.backbone.loading import fetched
 
 HELPER = "google/flan-t5-base"
@@ -14,7 +17,7 @@ _ASKS = (
     "Generate a question that has the following answer: {answer}\nfor the following text: {text}",
     'Write a question about the text whose answer is "{answer}".\nText: {text}',
 )
-_BATCH = 32
+_BATCH, _ALIKE = 48, 6
 _QUESTION_TOKENS = 24
 _UNKNOWN = 0.05  # the share of a text's tokens that it may be unable to spell
 
@@ -40,13 +43,24 @@ class Helper:
     @torch.no_grad()
     def _generate(self, prompts: list[str], **options: Any) -> list[str]:
         made: list[str] = []
-        for start in range(0, len(prompts), _BATCH):
-            batch = self._tokenizer(
-                prompts[start : start + _BATCH], padding=True, truncation=True, return_tensors="pt"
-            )
-            ids = self._model.generate(**batch.to(self._device), **options)
-            made += self._tokenizer.batch_decode(ids, skip_special_tokens=True)
+        with products.rerouted(products.linears(self._model)):
+            for start in range(0, len(prompts), _BATCH):
+                states, mask = self._encoded(prompts[start : start + _BATCH])
+                ids = self._model.generate(
+                    encoder_outputs=BaseModelOutput(states), attention_mask=mask, **options
+                )
+                made += self._tokenizer.batch_decode(ids, skip_special_tokens=True)
         return made
+
+    def _encoded(self, prompts: list[str]) -> tuple[Any, Tensor]:
+        """Their states, and the mask. Those of like length go together, so that few are padded."""
+        batch = self._tokenizer(prompts, padding=True, truncation=True, return_tensors="pt")
+        ids, mask = batch.input_ids.to(self._device), batch.attention_mask.to(self._device)
+        states = ids.new_zeros((*ids.shape, self._model.config.d_model), dtype=self._dtype)
+        for rows in mask.sum(1).argsort().split(_ALIKE):
+            own = rows, slice(int(mask[rows].sum(1).max()))
+            states[own] = self._model.encoder(ids[own], mask[own]).last_hidden_state
+        return states, mask
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -61,6 +75,7 @@ class Helper:
                 "dtype": self._dtype,
                 "local_files_only": local,
                 "use_safetensors": True,
+                "attn_implementation": "eager",  # which is faster for one query at a time
             }
             return AutoModelForSeq2SeqLM.from_pretrained(HELPER, **options)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from locas.backbone.attention import TRUNK
+from locas.backbone.blocks import TRUNK
 from locas.backbone.branches import Branches, common_start
 from locas.backbone.frozen import Backbone
 from locas.errors import LocasError

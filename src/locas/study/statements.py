@@ -38,7 +38,7 @@ class Statement:
     reply: str  # what answers are taken from
     context: str  # the text, after what its pronouns may refer to
     speaker: str | None = None
-    date: str | None = None  # in words
+    date: datetime.date | None = None  # on which it was said
 
     def asked(self, question: str) -> str:
         """A question about the text, as the one who will ask it would put it."""
@@ -51,7 +51,7 @@ def statements(excerpt: Excerpt) -> list[Statement]:
     if 2 * len(spoken) >= len(turns) and any(
         t[1] in (USER, ASSISTANT) or _OWN.search(t[2]) for t in spoken
     ):
-        date = _in_words(excerpt.date)
+        date = datetime.datetime.fromisoformat(excerpt.date).date() if excerpt.date else None
         told = (turn for turn in spoken if turn[1] != ASSISTANT)  # whose guesses are not facts
         return [each for turn in told for each in _said(turn[1], turn[2], date)]
     found = [piece for sentence in sentences(excerpt.text) for piece in _pieces(sentence)]
@@ -61,7 +61,7 @@ def statements(excerpt: Excerpt) -> list[Statement]:
     ]
 
 
-def _said(speaker: str, turn: str, date: str | None) -> Iterator[Statement]:
+def _said(speaker: str, turn: str, date: datetime.date | None) -> Iterator[Statement]:
     name, before = _STAND_IN if speaker == USER else speaker, ""
     forms = {word: form.format(name) for word, form in _THIRD.items()}
     for sentence in (piece for each in sentences(turn) for piece in _pieces(each)):
@@ -93,8 +93,3 @@ def _swapped(text: str, forms: dict[str, str]) -> str:
 
     text = re.sub(rf"(?<![\w'])({pattern})(?![\w'])", form, text, flags=re.IGNORECASE)
     return text[:1].upper() + text[1:]
-
-
-def _in_words(date: str | None) -> str | None:
-    day = date and datetime.datetime.fromisoformat(date)
-    return f"{day.day} {day:%B %Y}" if day else None

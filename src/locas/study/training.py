@@ -70,7 +70,9 @@ class Trainer:
             trained = weights[:, -top:, -memory.studied :]
             low = replace(memory, layers=self._layers, scales=memory.scales[-top:])
             low.unstack(trained.to(backbone.dtype, copy=True))
-            tracer = Tracer(low, self._layers, memory.part(0, memory.width - memory.studied))
+            rest = memory.part(0, memory.width - memory.studied)
+            rest.unstack(rest.stacked().to(backbone.dtype))
+            tracer = Tracer(low, self._layers, rest)
             with backbone.adding(tracer):
                 hidden, gradient, losses = pack.run(backbone)
             require_finite(losses)

@@ -14,6 +14,7 @@ from locas.sources.shelf import Drill
 from locas.sources.turns import USER
 from locas.sources.words import contains, content_words, has_spaces, size, words
 from locas.study import cues, teachers
+from locas.study.dates import dated
 from locas.study.helper import Helper
 from locas.study.spans import candidates
 from locas.study.statements import Statement, statements
@@ -69,8 +70,8 @@ class Writer:
                 drills.append(_drill(statement, span, statement.asked(cue)))
         for statement in found:
             if statement.date and not so_far and cues.is_event(statement.text):
-                question = statement.asked(cues.when(statement.text, draw))
-                drills.append(Drill(_chat(question), statement.date, statement.date))
+                event, date = dated(statement.text, statement.date)
+                drills.append(Drill(_chat(statement.asked(cues.when(event, draw))), date, date))
         return drills
 
     def _from_helper(

@@ -1,0 +1,99 @@
+"""A step of reading as one graph of fixed shapes: fused by `torch.compile`, and on CUDA replayed
+as a CUDA graph, so that the host launches a step and not its thousands of kernels.
+
+Shapes are fixed once the window is full. The chunks before that, and a short last one, take the
+ordinary step.
+"""
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from locas.backbone.frozen import Backbone
+from locas.errors import LocasError
+from locas.learn.reading import Chunk
+from locas.learn.step import Draft, Outcome, flow_of, step
+from locas.recipe import Recipe
+
+_Graph = Callable[..., Sequence[Tensor]]
+_graphs: WeakKeyDictionary[Backbone, dict[Hashable, _Graph]] = WeakKeyDictionary()
+
+
+def check_compilable(backbone: Backbone, recipe: Recipe) -> None:
+    for problem, found in (
+        (f"{recipe.write} changes the memory's width as it reads", recipe.write != "backprop"),
+        (f"{backbone.name} encodes its window again as it moves", backbone.frequencies is None),
+        (f"{backbone.name} sends each token to other experts", backbone.mixture),
+        (f"{backbone.name} is on several devices", backbone.spread),
+    ):
+        if found:
+            raise LocasError(f"Reading can't be compiled: {problem}. Leave out --compile.")
+
+
+def compiled_step(backbone: Backbone, drafts: Sequence[Draft]) -> list[Outcome]:
+    """`step`, for one draft. A backbone compiles each shape once."""
+    (draft,) = drafts
+    memory, (ids, _, window) = draft.memory, draft.chunk
+    full = len(window) == window.size and len(ids) == min(memory.recipe.chunk, window.size // 2)
+    if not full or not draft.optimiser.state or flow_of(memory) == "own":
+        return step(backbone, drafts)
+    inputs, graphs = _inputs(draft), _graphs.setdefault(backbone, {})
+    shape = memory.recipe, memory.layers, memory.width, memory.studied, window.size
+    key = *shape, memory.activation, backbone.device, backbone.dtype
+    try:
+        if key not in graphs:
+            graphs[key] = _compile(backbone, draft, inputs)
+        with torch.no_grad():
+            torch.compiler.cudagraph_mark_step_begin()
+            # The next replay of a CUDA graph writes over this one's outputs.
+            losses, finite, *after = (t.clone() if t.is_cuda else t for t in graphs[key](*inputs))
+    except (RuntimeError, ImportError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        raise LocasError(f"Reading can't be compiled: {cause} Leave out --compile.") from error
+    _put(draft, after)
+    return [Outcome(losses, finite)]
+
+
+def _compile(backbone: Backbone, like: Draft, inputs: Sequence[Tensor]) -> _Graph:
+    """Tracing flattens the hooks, the backward pass and the optimiser into plain operators."""
+
+    def pure(*tensors: Tensor) -> list[Tensor]:
+        ids, targets, learned, scales, weights, *states = tensors
+        memory, chunk = (
+            replace(like.memory, scales=scales),
+            Chunk(ids, targets, like.chunk.window.fork()),
+        )
+        draft = Draft(memory, weights.clone(), copy.copy(like.optimiser), learned, chunk)
+        _put(draft, [draft.weights, *states])
+        return [*step(backbone, [draft])[0], *_carried(draft)]
+
+    mode = "reduce-overhead" if backbone.device.type == "cuda" else None
+    graph: _Graph = torch.compile(make_fx(pure)(*inputs), dynamic=False, fullgraph=True, mode=mode)
+    return graph
+
+
+def _inputs(draft: Draft) -> list[Tensor]:
+    """All that differs from one step to the next."""
+    ids, targets, _ = draft.chunk
+    return [ids.clone(), targets.clone(), draft.learned, draft.memory.scales, *_carried(draft)]
+
+
+def _carried(draft: Draft) -> list[Tensor]:
+    states = draft.optimiser.state, draft.chunk.window.state()
+    named = (state[name] for state in states for name in sorted(state))
+    return [tensor.to(draft.weights.device).contiguous() for tensor in (draft.weights, *named)]
+
+
+def _put(draft: Draft, carried: Sequence[Tensor]) -> None:
+    """The reverse of `_carried`."""
+    tensors, window = iter(carried), draft.chunk.window
+    draft.memory.unstack(next(tensors))
+    draft.optimiser.state = {name: next(tensors) for name in sorted(draft.optimiser.state)}
+    window.restore({name: next(tensors) for name in sorted(window.state())})

@@ -1,0 +1,55 @@
+"""When something happened, from the day on which it was told and words such as "yesterday"."""
+
+import datetime
+import re
+from contextlib import suppress
+
+_COUNTS = {
+    "a": 1, "one": 1, "a couple of": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6,
+    "seven": 7, "eight": 8, "nine": 9, "ten": 10, "eleven": 11, "twelve": 12,
+}  # fmt: skip
+_DAYS = {"yesterday": -1, "last night": -1, "the day before yesterday": -2, "tomorrow": 1}
+_DAYS |= {"the day after tomorrow": 2}
+_RELATIVE = re.compile(
+    rf"\b(?:(?P<day>{'|'.join(_DAYS)})"
+    rf"|(?P<count>\d{{1,3}}|{'|'.join(_COUNTS)}) (?P<unit>day|week|month|year)s? ago"
+    r"|(?<!the )(?P<side>last|this past|next) "
+    r"(?P<span>weekend|week|month|year|(?:mon|tues|wednes|thurs|fri|satur|sun)day))\b",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+def dated(sentence: str, told: datetime.date) -> tuple[str, str]:
+    """The sentence without its words for a time, and that time, no more exactly than they say."""
+    if found := _RELATIVE.search(sentence):
+        with suppress(OverflowError, ValueError):  # off the calendar
+            return sentence[: found.start()] + sentence[found.end() :], _meant(found, told)
+    return sentence, _in_words(told)
+
+
+def _meant(found: re.Match[str], told: datetime.date) -> str:
+    day, count, unit, side, span = ((part or "").lower() for part in found.groups())
+    if day:
+        return _moved(told, "day", _DAYS[day])
+    if count:
+        return _moved(told, unit, -(_COUNTS.get(count) or int(count)))
+    if span in ("month", "year"):
+        return _moved(told, span, 1 if side == "next" else -1)
+    # People disagree on which day "last Friday" is, so it stays relative.
+    span = span.title() if span.endswith("day") else span
+    return f"The {span} {'after' if side == 'next' else 'before'} {_in_words(told)}"
+
+
+def _moved(day: datetime.date, unit: str, count: int) -> str:
+    if unit == "year":
+        return str(day.year + count)
+    if unit == "month":
+        years, month = divmod(day.month - 1 + count, 12)
+        return f"{datetime.date(day.year + years, month + 1, 1):%B %Y}"
+    if unit == "week":
+        return f"The week of {_in_words(day + datetime.timedelta(weeks=count))}"
+    return _in_words(day + datetime.timedelta(days=count))
+
+
+def _in_words(day: datetime.date) -> str:
+    return f"{day.day} {day:%B %Y}"
