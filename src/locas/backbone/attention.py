@@ -127,10 +127,10 @@ def _in_window(
 def _head_by_head(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """Where the fused kernel's products are slow. Scores are in float32, as they are in it."""
     mask, outputs = mask.float(), []
-    for q, k, v in zip(query[0].float() * scale, key[0].float(), value[0].float(), strict=True):
+    for q, k, v in zip(query[0].float() * scale, key[0].float(), value[0], strict=True):
         scores = product(q, k).add_(mask)
-        outputs.append(product(torch.softmax(scores, -1, out=scores), v.T))
-    return torch.stack(outputs).to(query.dtype)
+        outputs.append(product(torch.softmax(scores, -1, out=scores).to(v.dtype), v.T))
+    return torch.stack(outputs)
 
 
 def _in_blocks(

@@ -54,4 +54,6 @@ def _turn(frequencies: Tensor, steps: int, size: int, device: torch.device) -> T
     angles, half = steps * frequencies, len(frequencies)
     cos, sin = angles.cos().diag(), angles.sin().diag()
     turn = torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
-    return torch.block_diag(turn, torch.eye(size - 2 * half)).float().to(device)
+    whole = torch.eye(size)
+    whole[: 2 * half, : 2 * half] = turn
+    return whole.to(device)

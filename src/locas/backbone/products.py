@@ -6,7 +6,7 @@ and half the time at 2 to 8. That gives the same matrix, laid out feature by fea
 product takes it in that layout, so neither weights nor activations are copied.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
@@ -46,7 +46,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if taken == "turned" and tokens > _MOST:
         return linear(x, weight, bias)
     rows = x.reshape(tokens, -1)
-    output: Tensor = _turned(rows, weight) if taken == "turned" else _OneDNN.apply(rows, weight)
+    multiply: Callable[..., Tensor] = _turned if taken == "turned" else _OneDNN.apply
+    output = multiply(rows, weight)
     return (output if bias is None else output + bias).unflatten(0, x.shape[:-1])
 
 
@@ -67,13 +68,21 @@ def rerouted(modules: Sequence[nn.Linear]) -> Iterator[None]:
             vars(module).pop("forward", None)
 
 
-class _OneDNN(torch.autograd.Function):
-    """The kernel that torch's own compiler calls, which has no derivative."""
+# The kernel that torch's own compiler calls. Under that name, the compiler would take its weight
+# for a packed one, so it gets a name of ours.
+_LIBRARY = torch.library.Library("locas", "FRAGMENT")
+_LIBRARY.define("onednn(Tensor rows, Tensor weight) -> Tensor")
+_LIBRARY.impl(
+    "onednn", lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], ""), "CPU"
+)
+_LIBRARY.impl("onednn", linear, "Meta")
 
+
+class _OneDNN(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Any:
         ctx.weight = weight
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+        return torch.ops.locas.onednn(rows, weight)
 
     @staticmethod
     def backward(ctx: Any, at_output: Tensor) -> tuple[Tensor, None]:
