@@ -62,6 +62,11 @@ def test_each_memory_is_what_it_would_have_been_alone(cli, docs, variant, tmp_pa
     assert "can't become 3" in cli.error("read", "many", docs, "--each", "--width", "3")
 
 
+def test_a_width_that_the_backbone_lacks_is_refused(cli, docs, tiny_folder):
+    command = "read", "many", docs, "--each", "-m", tiny_folder, "--width", "2000"
+    assert "has to clone" in cli.error(*command)
+
+
 def test_two_files_never_share_a_memory(cli, docs):
     Path("docs/a.md").write_text("Another text.")
     assert "would both be the memory many.a" in cli.error("read", "many", docs, "--each")

@@ -45,7 +45,8 @@ def both_ways(variant="llama", device="cpu", tolerance=1e-3, **options):
 def test_one_traced_graph_takes_every_full_step(variant, preset, replays):
     both_ways(variant, preset=preset)
     assert len(replays) > 10
-    assert len(set(replays)) == 1
+    (graph,) = set(replays)
+    assert "diag_embed" not in graph.code  # the host's rotations, which a GPU would wait for
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
@@ -98,6 +99,13 @@ def test_what_has_no_fixed_shape_is_refused_before_reading(variant, options, cau
     with pytest.raises(locas.LocasError, match=cause):
         model.read(tiny.SEQUEL, compile=True)
     assert model.memory.tokens == 0
+
+
+def test_so_is_rope_that_depends_on_the_length():
+    model = locas.attach(tiny.model("llama"), tiny.tokenizer())
+    model.hf_model.config.rope_parameters = {"rope_type": "dynamic", "factor": 2.0}
+    with pytest.raises(locas.LocasError, match="rescales its positions"):
+        model.read(tiny.SEQUEL, compile=True)
 
 
 def test_a_compiler_that_fails_is_named_and_the_read_goes_on_without_it(

@@ -1,7 +1,10 @@
 from datetime import date
+from types import SimpleNamespace
 
 import pytest
 
+from locas.sources.shelf import Drill
+from locas.sources.syllabus import standing
 from locas.study.dates import dated
 
 
@@ -25,7 +28,39 @@ def test_a_relative_time_is_counted_from_the_day_it_was_told(words, meant):
     assert dated(f"Ann sails {words}.", date(2031, 1, 1)) == ("Ann sails .", meant)
 
 
-@pytest.mark.parametrize("sentence", ["Ann sailed.", "It was the last week of term.", "Yesterday."])
-def test_any_other_has_that_day(sentence):
-    assert dated(sentence, date.min)[0] == sentence
-    assert dated(sentence, date.min)[1].startswith("1 January")
+def test_with_no_words_for_a_time_it_is_that_day():
+    assert dated("Ann sailed.", date(2031, 1, 1)) == ("Ann sailed.", "1 January 2031")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "twenty-five years ago",
+        "sixty two days ago",
+        "2.5 years ago",
+        "2,000 years ago",
+        "half a year ago",
+        "a few years ago",
+        "in her last year of school",
+        "on the last night",
+        "last summer",
+        "in June",
+        "in 2010",
+    ],
+)
+def test_a_time_that_cant_be_worked_out_is_not_guessed(words):
+    assert dated(f"Ann sailed {words}.", date(2031, 1, 1)) is None
+
+
+def test_nor_is_one_off_the_calendar():
+    assert dated("Ann sailed yesterday.", date.min) is None
+
+
+def test_the_dates_of_two_events_dont_correct_each_other():
+    topics, drills = [], []
+    for number, day in enumerate((date(2031, 5, 8), date(2031, 5, 25))):
+        _, reply = dated("Ann sailed last week.", day)
+        excerpt = SimpleNamespace(date=day.isoformat())
+        topics.append(SimpleNamespace(id=number, source=number, excerpt=excerpt))
+        drills.append(Drill([], reply, reply, id=number, topic=number))
+    assert standing(drills, topics) == drills

@@ -28,7 +28,7 @@ class Blocks:
         starts, count = _packed(lengths, queries)
         branches = owners.new_tensor(list(lengths))
         block_of = owners.new_tensor([starts[branch] // queries for branch in lengths])
-        seen = owners.new_zeros((count, len(owners)))
+        seen = owners.new_zeros((count, len(owners)), dtype=torch.int32)  # MPS can't add longs
         seen.index_add_(0, block_of, sees(branches[:, None], owners).to(seen))
         keys = int(seen.count_nonzero(1).max())
         if 2 * count * keys * queries > chunk * len(owners) or count * keys > 4 * len(owners):

@@ -58,6 +58,7 @@ def run(
     batch: int,
     ray: str | None,
     as_json: bool,
+    exact_width: bool,
 ) -> None:
     from locas.backbone.frozen import Backbone
     from locas.backbone.loading import load_pretrained
@@ -65,6 +66,7 @@ def run(
     from locas.cluster.reading import read_each_on
     from locas.cluster.workers import joined
     from locas.learn.footprint import of_reading
+    from locas.learn.initialisers import new_memory
     from locas.model.many import read_each
 
     home, (model, *where) = Home(), loading
@@ -74,6 +76,7 @@ def run(
     found: dict[str, dict[str, Any]] = {}
     with steps() as say, ExitStack() as stack:
         backbone = Backbone(*load_pretrained(model or next(own, DEFAULT_MODEL), *where))
+        new_memory(backbone, task.recipe, exact_width)  # which refuses a width that it can't have
         streams = 1 if ray else min(batch, len(groups))
         note_ram(of_reading(backbone, task.recipe, task.window, streams).total)
         if ray is None:

@@ -102,7 +102,9 @@ def read(
             recipe = each.recipe_for(groups, preset, width=width, kind=kind, write=write)
             plan = Plan(how["effort"] or 1.0) if studies else None
             task = Task(recipe, iso_date(date), window, max_tokens, plan, how["budget"])
-            each.run(groups, task, (model, device, dtype), batch or 4, ray, as_json)
+            each.run(
+                groups, task, (model, device, dtype), batch or 4, ray, as_json, width is not None
+            )
         return
     study.check_examples(how["examples"])
     with _inputs(files, encoding, losses) as sources, ExitStack() as locks:

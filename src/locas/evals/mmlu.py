@@ -142,11 +142,13 @@ def _row(lab: Lab, ours: _Outcome, outcomes: list[_Outcome], gold: list[int]) ->
     bare = outcomes[0]
     row: dict[str, Any] = {"method": ours.title, "accuracy": fmean(right(ours))}
     if ours is not bare:
+        changed = [100.0 * (a != b) for a, b in zip(ours.choices, bare.choices, strict=True)]
         row |= {
             "tokens": ours.tokens,
             "parameters": ours.parameters,
             "over_bare": paired(right(ours), right(bare), lab.seed),
-            "changed": 100 * fmean(a != b for a, b in zip(ours.choices, bare.choices, strict=True)),
+            "changed": fmean(changed),
+            "changed_over_bare": paired(changed, [0.0] * len(changed), lab.seed),
             "drift": paired(ours.drifts, bare.drifts, lab.seed, drift.PIECE),
         }
         lora = next((each for each in outcomes if each.title.startswith(TEMP_LORA)), ours)

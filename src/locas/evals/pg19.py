@@ -61,6 +61,7 @@ def run(
             {"name": f.name, "tokens": len(ids)} for f, ids in zip(files, books, strict=True)
         ],
         "checkpoints": stops,
+        "timed_on": _timed_on(runs[0]),
     }
     rows = [_row(lab, each, runs, reaching) for each in runs]
     book = reaching[stops[-1]][0]
@@ -98,7 +99,7 @@ def _row(lab: Lab, run: _Run, runs: list[_Run], reaching: dict[int, list[int]]) 
         [a - b for a, b in zip(off.losses(stop, [book]), run.losses(stop, [book]), strict=True)]
         for book in reaching[stop]
     ]
-    pace, unit = _pace(lab, run), _pace(lab, off)
+    pace, unit = (_pace(each, _timed_on(off)) for each in (run, off))
     return {
         "method": run.method.title,
         "name": run.method.name,
@@ -113,8 +114,13 @@ def _row(lab: Lab, run: _Run, runs: list[_Run], reaching: dict[int, list[int]]) 
     }
 
 
-def _pace(lab: Lab, run: _Run) -> float | None:
-    paces = [pace for record in run.records if (pace := record.pace_on(lab.hardware))]
+def _timed_on(truncation: _Run) -> str:
+    """Times count only from the hardware that read the baseline, which may be a worker's."""
+    return max(truncation.records, key=lambda record: len(record.losses)).hardware
+
+
+def _pace(run: _Run, hardware: str) -> float | None:
+    paces = [pace for record in run.records if (pace := record.pace_on(hardware))]
     return median(paces) if paces else None
 
 

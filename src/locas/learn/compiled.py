@@ -25,7 +25,9 @@ _graphs: WeakKeyDictionary[Backbone, dict[Hashable, _Graph]] = WeakKeyDictionary
 
 
 def check_compilable(backbone: Backbone, recipe: Recipe) -> None:
+    rope = str(getattr(backbone.config, "rope_parameters", ""))
     for problem, found in (
+        (f"{backbone.name} rescales its positions", "'dynamic'" in rope or "'longrope'" in rope),
         (f"{recipe.write} changes the memory's width as it reads", recipe.write != "backprop"),
         (f"{backbone.name} encodes its window again as it moves", backbone.frequencies is None),
         (f"{backbone.name} sends each token to other experts", backbone.mixture),
@@ -74,6 +76,7 @@ def _compile(backbone: Backbone, like: Draft, inputs: Sequence[Tensor]) -> _Grap
         _put(draft, [draft.weights, *states])
         return [*step(backbone, [draft])[0], *_carried(draft)]
 
+    like.chunk.window.fork().make_room(len(like.chunk.ids))  # its rotations become constants
     mode = "reduce-overhead" if backbone.device.type == "cuda" else None
     graph: _Graph = torch.compile(make_fx(pure)(*inputs), dynamic=False, fullgraph=True, mode=mode)
     return graph

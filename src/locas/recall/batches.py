@@ -8,9 +8,8 @@ from locas.backbone.branches import Branches, common_start
 from locas.backbone.frozen import Backbone
 from locas.backbone.window import Window
 from locas.recall.answers import reply_text
-from locas.recall.generation import pick
 
-_BATCH_TOKENS = 1536  # of the prompts' own parts. Every branch pays attention for the others'
+_BATCH_TOKENS = 1536  # of the prompts' own parts
 
 
 def shared_trunk(
@@ -39,18 +38,14 @@ def generate_batch(
     prompts: Sequence[list[int]],
     max_tokens: int,
     stop: Collection[int],
-    temperature: float = 0.0,
-    generator: torch.Generator | None = None,
 ) -> list[list[int]]:
-    """The continuation of each prompt after `trunk`, all sharing each forward pass."""
+    """The greedy continuation of each prompt after `trunk`, all sharing each forward pass."""
     branches = Branches(backbone, trunk)
     replies: list[list[int]] = [[] for _ in prompts]
     pieces = dict(enumerate(prompts))
     with torch.no_grad():
         while pieces:
-            chosen = pick(
-                backbone.head.logits(branches.last_states(pieces)), temperature, generator
-            )
+            chosen = backbone.head.logits(branches.last_states(pieces)).argmax(1).tolist()
             going = [
                 (n, token) for n, token in zip(pieces, chosen, strict=True) if token not in stop
             ]
@@ -62,18 +57,14 @@ def generate_batch(
 
 
 def continue_all(
-    backbone: Backbone,
-    prompts: Sequence[list[int]],
-    max_tokens: int,
-    temperature: float = 0.0,
-    generator: torch.Generator | None = None,
+    backbone: Backbone, prompts: Sequence[list[int]], max_tokens: int
 ) -> list[list[int]]:
     """What each prompt would be continued with alone."""
     if not prompts:
         return []
     trunk, rests = shared_trunk(backbone, prompts)
-    sampling = (max_tokens, backbone.stop_tokens, temperature, generator)
-    made = (generate_batch(backbone, trunk, batch, *sampling) for batch in batches(rests))
+    stop = backbone.stop_tokens
+    made = (generate_batch(backbone, trunk, batch, max_tokens, stop) for batch in batches(rests))
     return [reply for replies in made for reply in replies]
 
 

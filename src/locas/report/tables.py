@@ -123,14 +123,22 @@ def _locomo(result: Result) -> Iterator[Table]:
 def _mmlu(result: Result) -> Iterator[Table]:
     yield Table(
         f"{result['config']['questions']:,} questions, after {result['config']['book']}",
-        ["Method", "Tokens", "Accuracy", "Over bare", "Changed", "Drift", "Drift over Temp-LoRA's"],
+        [
+            "Method",
+            "Tokens",
+            "Accuracy",
+            "Over bare",
+            "Changed, %",
+            "Drift",
+            "Drift over Temp-LoRA's",
+        ],
         [
             [
                 row["method"],
                 figure(row.get("tokens"), ","),
                 figure(row["accuracy"], ".1f", "%"),
                 interval(row.get("over_bare"), 1),
-                figure(row.get("changed"), ".1f", "%"),
+                interval(row.get("changed_over_bare"), 1),
                 interval(row.get("drift"), 4),
                 interval(row.get("drift_over_temp_lora"), 4),
             ]

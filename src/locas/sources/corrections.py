@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from locas.sources.excerpts import Excerpt
 from locas.sources.words import FUNCTION_WORDS, has_spaces, sentences
@@ -75,11 +76,15 @@ def _words(statement: str) -> list[str]:
 def _frames(words: list[str]) -> Iterator[int]:
     """A hash of the words around each run, after the subject, that could be a value. Only
     statements that share one are compared."""
-    low = tuple(word.lower() for word in words)
+    low = [word.lower() for word in words]
+    starts, ends = (
+        list(accumulate(each, lambda so_far, word: hash((so_far, word)), initial=0))
+        for each in (low, low[::-1])
+    )
     subject = next((n for n, word in enumerate(low) if word not in FUNCTION_WORDS), len(low))
     for start in range(max(2, subject + 1), len(low)):
         for stop in range(start + 1, min(start + _LONGEST_VALUE, len(low)) + 1):
-            yield hash((low[:start], low[stop:]))
+            yield hash((starts[start], ends[len(low) - stop]))
 
 
 def _replaces(statement: str) -> bool:

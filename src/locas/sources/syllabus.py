@@ -45,5 +45,6 @@ def standing(drills: Sequence[Drill], topics: Sequence[Topic]) -> list[Drill]:
         for drill in drills
         if (topic := by_id.get(drill.topic))
     }
-    wrong = outdated(said.values())
+    # A reply that is only a date is no statement: two events' dates don't conflict.
+    wrong = outdated(said[d.id] for d in drills if d.id in said and d.reply != d.key)
     return [drill for drill in drills if drill.id in said and said[drill.id] not in wrong]

@@ -10,21 +10,30 @@ _COUNTS = {
 }  # fmt: skip
 _DAYS = {"yesterday": -1, "last night": -1, "the day before yesterday": -2, "tomorrow": 1}
 _DAYS |= {"the day after tomorrow": 2}
+_TENS = ("twen", "thir", "for", "fif", "six", "seven", "eigh", "nine")
 _RELATIVE = re.compile(
-    rf"\b(?:(?P<day>{'|'.join(_DAYS)})"
+    r"(?<!the )(?<!['’]s )(?<!half )(?<![-.,])"
+    + "".join(f"(?<!{tens}ty )" for tens in _TENS)
+    + r"\b"
+    rf"(?:(?P<day>{'|'.join(_DAYS)})"
     rf"|(?P<count>\d{{1,3}}|{'|'.join(_COUNTS)}) (?P<unit>day|week|month|year)s? ago"
-    r"|(?<!the )(?P<side>last|this past|next) "
-    r"(?P<span>weekend|week|month|year|(?:mon|tues|wednes|thurs|fri|satur|sun)day))\b",
+    r"|(?P<side>last|this past|next) "
+    r"(?P<span>weekend|week|month|year|(?:mon|tues|wednes|thurs|fri|satur|sun)day))\b(?! of\b)",
     re.IGNORECASE | re.ASCII,
+)
+_ANOTHER_TIME = re.compile(
+    r"(?i:\b(?:ago|last|next|yesterday|tomorrow)\b)|\b(?:1\d|20)\d\d\b|\b(?:January|February|March"
+    r"|April|May|June|July|August|September|October|November|December)\b"
 )
 
 
-def dated(sentence: str, told: datetime.date) -> tuple[str, str]:
-    """The sentence without its words for a time, and that time, no more exactly than they say."""
+def dated(sentence: str, told: datetime.date) -> tuple[str, str] | None:
+    """The sentence without its words for a time, and that time, no more exactly than they say.
+    With no such words it is the day of telling, and with some that can't be worked out, None."""
     if found := _RELATIVE.search(sentence):
         with suppress(OverflowError, ValueError):  # off the calendar
             return sentence[: found.start()] + sentence[found.end() :], _meant(found, told)
-    return sentence, _in_words(told)
+    return None if _ANOTHER_TIME.search(sentence) else (sentence, _in_words(told))
 
 
 def _meant(found: re.Match[str], told: datetime.date) -> str:

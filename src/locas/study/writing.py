@@ -69,8 +69,9 @@ class Writer:
                 cue = cues.cue(_clause(statement.text, span), span, draw)
                 drills.append(_drill(statement, span, statement.asked(cue)))
         for statement in found:
-            if statement.date and not so_far and cues.is_event(statement.text):
-                event, date = dated(statement.text, statement.date)
+            happened = not so_far and cues.is_event(statement.text)
+            if happened and statement.date and (timed := dated(statement.text, statement.date)):
+                event, date = timed
                 drills.append(Drill(_chat(statement.asked(cues.when(event, draw))), date, date))
         return drills
 
