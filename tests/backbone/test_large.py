@@ -1,4 +1,4 @@
-"""What lets a large backbone fit: int8, checkpointing, a device map, and the estimate of RAM."""
+"""What lets a large backbone fit: fewer bits, checkpointing, a device map, and a RAM estimate."""
 
 import pytest
 import tiny
@@ -6,25 +6,28 @@ import torch
 
 import locas
 from locas.backbone import recomputing, shapes
-from locas.backbone.int8 import Int8Linear
+from locas.backbone.quantised import Int8Linear, Nf4Linear
 
 
-def test_an_int8_backbone_is_near_the_original_and_shares_its_memories(cli, story, tiny_folder):
+@pytest.mark.parametrize(("form", "error"), [("int8", 0.02), ("nf4", 0.2)])
+def test_a_quantised_backbone_is_near_the_original_and_shares_its_memories(
+    cli, story, tiny_folder, form, error
+):
     exact = cli.json("read", "exact", story, "-m", tiny_folder, "--dtype", "float32")["perplexity"]
-    rounded = cli.json("read", "rounded", story, "-m", tiny_folder, "--dtype", "int8")["perplexity"]
-    assert rounded == pytest.approx(exact, rel=0.02)
+    rounded = cli.json("read", "rounded", story, "-m", tiny_folder, "--dtype", form)["perplexity"]
+    assert rounded == pytest.approx(exact, rel=error)
     assert rounded != exact
-    small = locas.open("exact", dtype="int8")
+    small = locas.open("exact", dtype=form)
     assert small.estimate_ram() < locas.open("rounded", dtype="float32").estimate_ram()
-    with pytest.raises(locas.LocasError, match="int8 backbone"):
+    with pytest.raises(locas.LocasError, match=f"{form} backbone"):
         small.export("out")
+    learned = cli.json("score", story, "--memory", "rounded", "--dtype", "float32")["perplexity"]
+    assert learned < cli.json("score", story, "-m", tiny_folder, "--dtype", "float32")["perplexity"]
 
 
-def test_an_int8_layer_has_the_gradient_of_its_unpacked_weights():
-    layer, x = (
-        Int8Linear(torch.nn.Linear(64, 8), torch.float32),
-        torch.randn(3, 64, requires_grad=True),
-    )
+@pytest.mark.parametrize("kind", [Int8Linear, Nf4Linear])
+def test_a_quantised_layer_has_the_gradient_of_its_unpacked_weights(kind):
+    layer, x = kind(torch.nn.Linear(64, 8), torch.float32), torch.randn(3, 64, requires_grad=True)
     plain = torch.nn.functional.linear(x, layer.weight, layer.bias)
     torch.testing.assert_close(
         *(torch.autograd.grad(y.square().sum(), x) for y in (layer(x), plain))
@@ -61,7 +64,7 @@ def test_too_little_ram_is_said_before_reading_with_the_option_to_change(
     assert "smaller --window" in cli.error("read", "notes", story, "-m", tiny_folder)
     cli("read", "notes", story, "-m", tiny_folder, "--window", "64")
     monkeypatch.setattr("locas.backbone.loading.free_bytes", lambda _: 10**3)
-    assert "--dtype bfloat16 or int8" in cli.error(
+    assert "--dtype bfloat16, int8 or nf4" in cli.error(
         "score", story, "-m", tiny_folder, "--dtype", "bfloat16"
     )
 

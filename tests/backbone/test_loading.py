@@ -71,7 +71,7 @@ def test_a_model_with_no_head_is_not_given_a_random_one():
     [
         ({"device": "tpu9"}, "not a device"),
         ({"device": "cuda:99"}, "not available"),
-        ({"dtype": "float16"}, "bfloat16 or int8"),
+        ({"dtype": "float16"}, "bfloat16, int8 or nf4"),
         ({"preset": "best"}, "default, fast, paper"),
         ({"width": 97}, "96"),
         ({"width": 0}, "at least 1"),

@@ -10,7 +10,10 @@ from locas.errors import LocasError
 
 # float16 is left out: the gradients of activations underflow in it.
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-INT8 = "int8"  # for the frozen projections, with all else in the default dtype
+QUANTISED = INT8, NF4 = (
+    "int8",
+    "nf4",
+)  # for the frozen projections, with all else in the default dtype
 SPREAD = "auto"  # as a device: all the GPUs there are
 
 
@@ -31,11 +34,11 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
 
 
 def choose_dtype(wanted: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    if wanted is None or dtype_name(wanted) == INT8:
+    if wanted is None or dtype_name(wanted) in QUANTISED:
         return torch.bfloat16 if has_native_bfloat16(device) else torch.float32
     name = dtype_name(wanted)
     if name not in DTYPES:
-        raise LocasError(f"The dtype must be {', '.join(DTYPES)} or {INT8}, not {name}.")
+        raise LocasError(f"The dtype must be {', '.join(DTYPES)}, {INT8} or {NF4}, not {name}.")
     return DTYPES[name]
 
 

@@ -12,12 +12,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from locas.backbone import attention, products, self_check
 from locas.backbone.architectures import BUILT_IN, architecture_of, unsupported
 from locas.backbone.attention import Flow, Pass
-from locas.backbone.devices import INT8, dtype_name, free_bytes
+from locas.backbone.devices import dtype_name, free_bytes
 from locas.backbone.ffn import Addition, find_ffns
 from locas.backbone.fingerprint import fingerprint
 from locas.backbone.head import Head
-from locas.backbone.int8 import is_quantised
 from locas.backbone.positions import largest_window, rope_frequencies
+from locas.backbone.quantised import form_of
 from locas.backbone.recomputing import recomputed
 from locas.backbone.tokens import Tokens
 from locas.backbone.window import Window
@@ -59,7 +59,7 @@ class Backbone:
         # Where a model is spread over several devices, the memory stays on its head's.
         self.spread = len({weight.device for weight in model.parameters()}) > 1
         self._home = self.device if self.spread else None
-        self.quantised = is_quantised(model)
+        self.quantised = form_of(model)
         # An unknown model's code may count on the layout of its activations.
         self._linears = products.linears(model) if model.config.model_type in BUILT_IN else []
         self.beside: Beside | None = None
@@ -106,7 +106,7 @@ class Backbone:
     @property
     def precision(self) -> str:
         """What `--dtype` would load it as it is."""
-        return INT8 if self.quantised else dtype_name(self.dtype)
+        return self.quantised or dtype_name(self.dtype)
 
     @property
     def stop_tokens(self) -> set[int]:
@@ -258,7 +258,7 @@ def _check_usable(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokeni
         raise LocasError(f"The tokenizer has more tokens than {name} has. Use the model's own.")
     if getattr(model.config, "quantization_config", None):
         raise LocasError(
-            f"{name} is quantised, so its slots can't be cloned. Load the original as int8."
+            f"{name} is quantised, so its slots can't be cloned. Load the original as int8 or nf4."
         )
     if any(weight.is_meta for weight in model.parameters()):
         raise LocasError(

@@ -21,9 +21,17 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from locas.backbone import int8, shapes
+from locas.backbone import quantised, shapes
 from locas.backbone.architectures import BUILT_IN, unsupported
-from locas.backbone.devices import INT8, SPREAD, choose_device, choose_dtype, dtype_name, free_bytes
+from locas.backbone.devices import (
+    NF4,
+    QUANTISED,
+    SPREAD,
+    choose_device,
+    choose_dtype,
+    dtype_name,
+    free_bytes,
+)
 from locas.backbone.ffn import find_ffns
 from locas.backbone.fingerprint import remember_fingerprint
 from locas.errors import LocasError, require_extra
@@ -35,35 +43,40 @@ def load_pretrained(
     name: str, device: str | torch.device | None, dtype: str | torch.dtype | None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A cached model needs no network, and so stays the one that its memories were made with."""
-    spread, quantised = device == SPREAD, dtype is not None and dtype_name(dtype) == INT8
+    spread = device == SPREAD
+    form = dtype_name(dtype) if dtype is not None and dtype_name(dtype) in QUANTISED else None
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
     if spread:
         require_extra("A model on several devices", "large", "accelerate")
-        if quantised:
-            raise LocasError("An int8 backbone is kept on one device. Name it with --device.")
+        if form:
+            raise LocasError(f"An {form} backbone is kept on one device. Name it with --device.")
+    if form == NF4:
+        require_extra("An nf4 backbone", "nf4", "bitsandbytes")
     if Path(name).expanduser().is_dir():
         name = str(Path(name).expanduser().resolve())
     if name.startswith(shapes.PREFIX):
         model, tokenizer = shapes.build(name, device, dtype)
     else:
         # In its own dtype, a file is mapped and not copied, so it can be larger than the RAM.
-        loading = partial(_load, name, "auto" if quantised else dtype, SPREAD if spread else None)
+        loading = partial(_load, name, "auto" if form else dtype, SPREAD if spread else None)
         model, tokenizer = fetched(name, loading)
-    if quantised:
-        _quantise(model, dtype)
+    if form:
+        _quantise(model, form, dtype)
     if not spread:
         torch.nn.Module.to(model, device)
     return model, tokenizer
 
 
-def _quantise(model: PreTrainedModel, dtype: torch.dtype) -> None:
+def _quantise(model: PreTrainedModel, form: str, dtype: torch.dtype) -> None:
     """It keeps the original's fingerprint, so that their memories are each other's too."""
     remember_fingerprint(model)
     for ffn in find_ffns(str(model.name_or_path), model):
-        int8.quantise(ffn.layer, dtype)
-    if not int8.is_quantised(model):
-        raise LocasError(f"{model.name_or_path} has no linear layers for int8. Leave out --dtype.")
+        quantised.quantise(ffn.layer, form, dtype)
+    if not quantised.form_of(model):
+        raise LocasError(
+            f"{model.name_or_path} has no linear layers for {form}. Leave out --dtype."
+        )
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)
 
@@ -131,7 +144,7 @@ def _check_room(name: str, dtype: torch.dtype, local: bool) -> None:
     if needed > (free := free_bytes(torch.device("cpu"))):
         raise LocasError(
             f"{name} needs {needed / 1e9:.1f} GB of RAM in {dtype_name(dtype)}, and "
-            f"{free / 1e9:.1f} GB is free. Try --dtype bfloat16 or int8, or a smaller model."
+            f"{free / 1e9:.1f} GB is free. Try --dtype bfloat16, int8 or nf4, or a smaller model."
         )
 
 

@@ -175,7 +175,11 @@ def _study(
 
 
 def _weights(module: nn.Module) -> int:
-    return sum(t.numel() for t in module.state_dict().values() if t.ndim > 1 and t.shape[-1] > 1)
+    """In matrices, without their scales. nf4 packs two to a byte."""
+    return sum(
+        2 * t.numel() if t.dtype == torch.uint8 else t.numel() * (t.ndim > 1 and t.shape[-1] > 1)
+        for t in module.state_dict().values()
+    )
 
 
 def _seconds(device: torch.device, act: Callable[[], object]) -> float:

@@ -32,8 +32,8 @@ def check_exact(backbone: Backbone, memory: Memory) -> None:
         raise LocasError("The memory has read nothing, so there is nothing to export.")
     if backbone.quantised:
         raise LocasError(
-            "An int8 backbone is rounded, so its export would not be exact. Open the memory in "
-            "float32, export that, and quantise the export."
+            f"An {backbone.quantised} backbone is rounded, so its export would not be exact. Open "
+            "the memory in float32, export that, and quantise the export."
         )
     if any(ffn.mixture for ffn in backbone.ffns):
         raise LocasError(
