@@ -69,6 +69,12 @@ def test_too_little_ram_is_said_before_reading_with_the_option_to_change(
     )
 
 
+def test_the_estimate_for_study_covers_the_weights_that_a_budget_allows(tiny_folder):
+    model = locas.load(tiny_folder)
+    more = model.estimate_study_ram(4096) - model.estimate_study_ram(64)
+    assert more > (4096 - 64) * 3 * model.hf_model.config.hidden_size * 4
+
+
 def test_a_random_shape_has_the_published_size():
     model, tokenizer = shapes.build("random:Qwen3-1.7B", torch.device("meta"), torch.float32)
     assert model.num_parameters() == 1_720_574_976

@@ -29,9 +29,9 @@ def note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def note_ram(needed: int) -> None:
+def note_ram(needed: int, what: str = "This will take") -> None:
     if needed >= 1e8:
-        note(f"This will take about {needed / 1e9:.1f} GB of RAM, besides Python's own.")
+        note(f"{what} about {needed / 1e9:.1f} GB of RAM, besides Python's own.")
 
 
 def note_inputs(inputs: "Inputs") -> None:

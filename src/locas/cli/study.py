@@ -8,7 +8,7 @@ import click
 
 import locas
 from locas.cli import options
-from locas.cli.output import result
+from locas.cli.output import note_ram, result
 from locas.store.home import Home
 
 
@@ -48,6 +48,7 @@ def run(
 ) -> tuple[dict[str, Any], list[str]]:
     from locas.cli.progress import stages
 
+    note_ram(student.estimate_study_ram(how["budget"]), "At its full --budget, study takes")
     with stages() as progress:
         report = student.study(effort or 1.0, progress=progress, **how)
     lines = ["There was nothing new to study. A higher --effort studies more."]

@@ -25,6 +25,10 @@ class Footprint:
         return self.backbone + self.window + self.memory + self.passing
 
 
+def of_backbone(backbone: Backbone) -> int:
+    return sum(t.nbytes for t in chain(backbone.model.parameters(), backbone.model.buffers()))
+
+
 def of_reading(
     backbone: Backbone, recipe: Recipe, window: int | None, streams: int = 1
 ) -> Footprint:
@@ -35,9 +39,7 @@ def of_reading(
     tokens = backbone.window(window).size
     activations = min(recipe.chunk, tokens // 2) * layers * (3 * backbone.ffn_width + 6 * hidden)
     found = Footprint(
-        backbone=sum(
-            t.nbytes for t in chain(backbone.model.parameters(), backbone.model.buffers())
-        ),
+        backbone=of_backbone(backbone),
         # Keys and values: before a chunk, after it, and in a checkpoint.
         window=streams * 3 * 2 * tokens * keys * backbone.depth * size,
         memory=streams * 4 * 3 * layers * recipe.width * hidden * 4,  # with a step's copies

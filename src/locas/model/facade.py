@@ -40,6 +40,7 @@ from locas.sources.examples import Examples, drills_of
 from locas.sources.files import TextFile, storable
 from locas.sources.turns import told_in
 from locas.store.intake import Label
+from locas.study.footprint import of_study
 from locas.study.packing import check_fits_window
 from locas.study.rehearsal import StudyProgress, Tell
 from locas.study.session import Plan, StudyReport
@@ -207,6 +208,10 @@ class Model:
     def estimate_ram(self, window: int | None = None) -> int:
         """About the bytes that `read` would take. It is an error if they clearly aren't free."""
         return of_reading(self._backbone, self._memory.recipe, window).total
+
+    def estimate_study_ram(self, budget: int | None = None) -> int:
+        """About the bytes that `study` would take, once the memory has grown to its budget."""
+        return of_study(self._backbone, budget or self._memory.recipe.budget)
 
     def count_tokens(self, text: Text) -> int:
         """How many tokens `read` would take."""

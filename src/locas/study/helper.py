@@ -13,6 +13,7 @@ from locas.backbone import products
 from locas.backbone.loading import fetched
 
 HELPER = "google/flan-t5-base"
+HELPER_BYTES = 990_000_000
 _ASKS = (
     "Generate a question that has the following answer: {answer}\nfor the following text: {text}",
     'Write a question about the text whose answer is "{answer}".\nText: {text}',

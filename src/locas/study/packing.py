@@ -31,7 +31,7 @@ GUARD_WEIGHT = 3.0  # of an anchor's token, against a reply's
 REVISION = 0.35  # drills that were learned before, for each new one
 MORE_REVISION = 0.9  # once those are twice as many as the new, or more
 _FEWEST_STEPS = 24
-_PACK_TOKENS = 1536
+PACK_TOKENS = 1536
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Packer:
         while waiting:
             batch: list[Drill] = []
             examples: list[Example] = []
-            while waiting and len(batch) < size and sum(map(len, examples)) < _PACK_TOKENS:
+            while waiting and len(batch) < size and sum(map(len, examples)) < PACK_TOKENS:
                 batch.append(waiting.pop())
                 examples.append(self._varied(batch[-1]))
             revised = min(len(self._known), math.ceil(revision * len(batch)))
