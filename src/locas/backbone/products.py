@@ -48,7 +48,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = x.reshape(tokens, -1)
     multiply: Callable[..., Tensor] = _turned if taken == "turned" else _OneDNN.apply
     output = multiply(rows, weight)
-    return (output if bias is None else output + bias).unflatten(0, x.shape[:-1])
+    return (output if bias is None else output + bias).reshape(*x.shape[:-1], -1)
 
 
 def linears(model: nn.Module) -> list[nn.Linear]:
