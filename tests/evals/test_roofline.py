@@ -1,5 +1,6 @@
 import pytest
 import tiny
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import locas
@@ -10,7 +11,8 @@ def test_the_flops_needed_are_a_little_under_those_that_torch_counts():
     wide = tiny.model(hidden_size=256, intermediate_size=1024, num_hidden_layers=6)
     model = locas.attach(wide, tiny.tokenizer(), width=16)
     model.read("A first text, for the slots to be cloned from.")
-    with FlopCounterMode(display=False) as counted:
+    ours = {torch.ops.locas.onednn: lambda rows, weight, **_: 2 * rows.numel() * weight[0]}
+    with FlopCounterMode(display=False, custom_mapping=ours) as counted:
         model.read(tiny.STORY, max_tokens=65)
     needed = Arithmetic(model._backbone).reading(model.memory.recipe, 64, 2048)
     assert 0.9 < needed / counted.get_total_flops() < 1.02
