@@ -1,5 +1,6 @@
 """Trains a memory on drills: those that are due, or all of them again after its shape changed."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -16,6 +17,7 @@ from locas.study.packing import BATCH, Packer, example_of
 from locas.study.training import Trainer, pace
 
 REFRESHED = 1 / 3  # the share of its passes that a drill gets again
+MOST_FACTUAL = 3  # anchors of a strict guard in a step: one for each block of slots, up to this
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,10 @@ def _steps(
     backbone: Backbone, memory: Memory, packer: Packer, seed: int, learned: Learned, progress: Tell
 ) -> None:
     total, done = sum(map(packer.passes, packer.due)), sum(drill.passes for drill in packer.due)
-    guard = guard_for(backbone, strict=memory.studied > BLOCK)
+    blocks = math.ceil(memory.studied / BLOCK)
+    guard = guard_for(backbone, strict=blocks > 1)
     trainer = Trainer(backbone, memory, guard, seed)
-    for batch, pack in packer.packs(guard):
+    for batch, pack in packer.packs(guard, min(blocks, MOST_FACTUAL)):
         progress(StudyProgress("training", done, total))
         trainer.step(pack, pace(done / total) * min(1, len(batch) / BATCH) ** 0.5)
         learned([drill.id for drill in batch])
