@@ -2,9 +2,10 @@
 
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
@@ -30,6 +31,8 @@ FACTUAL_CHATS = 0.75  # the share of a strict guard's further anchors that are c
 GUARD_WEIGHT = 3.0  # of an anchor's token, against a reply's
 REVISION = 0.35  # drills that were learned before, for each new one
 MORE_REVISION = 0.9  # once those are twice as many as the new, or more
+CROWDED = 3  # times as many, from which revision goes through the replies in turn, each to its end
+WHOLE_REVISION = 0.3, 1.1  # and how much of that there is, at the start of a study and at its end
 _FEWEST_STEPS = 24
 PACK_TOKENS = 1536
 
@@ -112,15 +115,14 @@ class Packer:
         ]
         waiting = [drill for _, drill in sorted(turns, key=lambda turn: -turn[0])]
         size = max(2, min(BATCH, sum(map(self.passes, self.due)) // _FEWEST_STEPS))
-        revision = MORE_REVISION if len(self._known) >= 2 * len(self.due) else REVISION
+        total, in_turn = sum(map(self.passes, self.due)), self._in_turn()
         while waiting:
             batch: list[Drill] = []
             examples: list[Example] = []
             while waiting and len(batch) < size and sum(map(len, examples)) < PACK_TOKENS:
                 batch.append(waiting.pop())
                 examples.append(self._varied(batch[-1]))
-            revised = min(len(self._known), math.ceil(revision * len(batch)))
-            examples += map(self._varied, draw.sample(self._known, revised))
+            examples += self._revised(len(batch), len(waiting) / total, in_turn)
             chats = draw.choices(guard.chats, k=CHATS)
             chats[1:] = [chat.cut(HEAD) for chat in chats[1:]]
             prose = [draw.choice(guard.prose)]
@@ -130,7 +132,30 @@ class Packer:
                 prose += draw.choices(guard.factual.prose, k=factual - count)
             yield batch, Pack(examples, chats, prose)
 
-    def _varied(self, drill: Drill) -> Example:
+    def _revised(self, new: int, left: float, in_turn: Iterator[Drill]) -> list[Example]:
+        """Known drills to go with so many new ones, when that share of the study is left.
+
+        In a crowded memory a reply seldom comes round, and what fades is its middle and end. So it
+        is revised whole, and mostly late in the study, when less will be written over it.
+        """
+        known, due = len(self._known), len(self.due)
+        if known >= CROWDED * due:
+            first, last = WHOLE_REVISION
+            count = min(known, math.ceil((last + (first - last) * left) * new))
+            return [self._varied(drill, whole=True) for drill in islice(in_turn, count)]
+        count = min(known, math.ceil((MORE_REVISION if known >= 2 * due else REVISION) * new))
+        return list(map(self._varied, self._draw.sample(self._known, count)))
+
+    def _in_turn(self) -> Iterator[Drill]:
+        """Rounds of the known replies, each time with the next of their drills."""
+        drills = defaultdict(list)
+        for drill in self._draw.sample(self._known, len(self._known)):
+            drills[drill.reply].append(drill)
+        replies = [cycle(own) for own in drills.values()]
+        while replies:
+            yield from map(next, self._draw.sample(replies, len(replies)))
+
+    def _varied(self, drill: Drill, whole: bool = False) -> Example:
         """Never the same twice. The question decides only how a reply begins, so the rest of one
         that many drills share is mostly left off."""
         draw, (*earlier, last) = self._draw, drill.messages
@@ -144,7 +169,7 @@ class Packer:
             question = "\n\n".join([*quoted, question])
         messages = [*earlier, {**last, "content": question}]
         example = example_of(self._backbone, replace(drill, messages=messages))
-        whole = drill.key in ("", drill.reply) or draw.random() < WHOLE / self._alike[drill.reply]
+        whole |= drill.key in ("", drill.reply) or draw.random() < WHOLE / self._alike[drill.reply]
         return example if whole else Example(example.prompt, example.reply[:HEAD])
 
 

@@ -1,0 +1,62 @@
+from collections import Counter
+
+import pytest
+import tiny
+
+from locas.backbone.frozen import Backbone
+from locas.sources.shelf import Drill
+from locas.study.guard import guard_for
+from locas.study.packing import Packer, example_of
+
+
+@pytest.fixture(scope="module")
+def backbone():
+    return Backbone(tiny.model("llama"), tiny.tokenizer())
+
+
+def drills(word, replies, passes=0):
+    """Four for each reply."""
+    return [
+        Drill(
+            [{"role": "user", "content": f"Which {way}?"}],
+            f"The {word} is on shelf {number} of the long cellar.",
+            "shelf",
+            passes=passes,
+        )
+        for number in range(replies)
+        for way in ("one", "place", "shelf", "room")
+    ]
+
+
+def revised(backbone, old):
+    """The replies that each step revises, beside 24 new drills."""
+    packer = Packer(backbone, [*old, *drills("jam", 6)], seed=0)
+    return [
+        [tuple(example.reply) for example in pack.examples[len(batch) :]]
+        for batch, pack in packer.packs(guard_for(backbone))
+    ]
+
+
+def test_a_crowded_memory_revises_every_reply_whole_and_in_turn(backbone):
+    old = drills("wine", 30, passes=6)
+    steps = revised(backbone, old)
+    counts = Counter(reply for step in steps for reply in step)
+    assert set(counts) == {tuple(example_of(backbone, drill).reply) for drill in old}
+    assert max(counts.values()) - min(counts.values()) <= 1
+    assert len(steps[0]) < len(steps[-1])
+
+
+def test_revision_costs_the_same_however_much_came_before(backbone):
+    few, many = (revised(backbone, drills("wine", count, passes=6)) for count in (20, 200))
+    assert list(map(len, few)) == list(map(len, many))
+    assert all(few)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_only_a_strict_guard_adds_factual_anchors(backbone, strict):
+    guard, packer = guard_for(backbone, strict), Packer(backbone, drills("jam", 6), seed=0)
+    counts = [
+        {len(pack.chats) + len(pack.prose) for _, pack in packer.packs(guard, factual)}
+        for factual in (0, 3)
+    ]
+    assert counts == [{4}, {7 if strict else 4}]
