@@ -53,10 +53,16 @@ def test_revision_costs_the_same_however_much_came_before(backbone):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_only_a_strict_guard_adds_factual_anchors(backbone, strict):
+def test_only_a_strict_guard_adds_further_anchors(backbone, strict):
     guard, packer = guard_for(backbone, strict), Packer(backbone, drills("jam", 6), seed=0)
     counts = [
-        {len(pack.chats) + len(pack.prose) for _, pack in packer.packs(guard, factual)}
-        for factual in (0, 3)
+        {len(pack.chats) + len(pack.prose) for _, pack in packer.packs(guard, further)}
+        for further in (0, 3, 5)
     ]
-    assert counts == [{4}, {7 if strict else 4}]
+    assert counts == ([{4}, {7}, {9}] if strict else [{4}] * 3)
+
+
+def test_the_widest_memories_are_guarded_on_more_prose(backbone):
+    guard, packer = guard_for(backbone, strict=True), Packer(backbone, drills("jam", 6), seed=0)
+    assert min(len(pack.prose) for _, pack in packer.packs(guard, 3)) == 1
+    assert min(len(pack.prose) for _, pack in packer.packs(guard, 5)) == 3

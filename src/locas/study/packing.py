@@ -27,7 +27,8 @@ OPEN = 0.12  # and that follow their reply and others, as retrieval would quote 
 WHOLE = 1.6  # times in each pass that a reply is trained on to its end
 HEAD = 6  # tokens that are trained on at other times
 CHATS = 3  # the guard's in each step, beside one piece of its prose
-FACTUAL_CHATS = 0.75  # the share of a strict guard's further anchors that are chats
+FACTUAL = 3  # of a strict guard's further anchors; any more are prose, which drifts most by then
+FACTUAL_CHATS = 0.75  # the share of the factual ones that are chats
 GUARD_WEIGHT = 3.0  # of an anchor's token, against a reply's
 REVISION = 0.35  # drills that were learned before, for each new one
 MORE_REVISION = 0.9  # once those are twice as many as the new, or more
@@ -102,10 +103,10 @@ class Packer:
         """A reply that few drills share needs more passes over each."""
         return PASSES * (2 if self._alike[drill.reply] <= 2 else 1) if drill.key else 2 * PASSES
 
-    def packs(self, guard: Guard, factual: int = 1) -> Iterator[tuple[list[Drill], Pack]]:
+    def packs(self, guard: Guard, further: int = 1) -> Iterator[tuple[list[Drill], Pack]]:
         """The passes that are left, with each drill's spread evenly over the study.
 
-        Each step has so many of a strict guard's `factual` anchors.
+        Under a strict guard, each step has so many `further` anchors.
         """
         draw = self._draw
         turns = [
@@ -127,9 +128,11 @@ class Packer:
             chats[1:] = [chat.cut(HEAD) for chat in chats[1:]]
             prose = [draw.choice(guard.prose)]
             if guard.factual:
+                factual = min(further, FACTUAL)
                 count = sum(draw.random() < FACTUAL_CHATS for _ in range(factual))
                 chats += draw.choices(guard.factual.chats, k=count)
                 prose += draw.choices(guard.factual.prose, k=factual - count)
+                prose += draw.choices(guard.prose + guard.factual.prose, k=further - factual)
             yield batch, Pack(examples, chats, prose)
 
     def _revised(self, new: int, left: float, in_turn: Iterator[Drill]) -> list[Example]:

@@ -17,7 +17,7 @@ from locas.study.packing import BATCH, Packer, example_of
 from locas.study.training import Trainer, pace
 
 REFRESHED = 1 / 3  # the share of its passes that a drill gets again
-MOST_FACTUAL = 3  # anchors of a strict guard in a step: one for each block of slots, up to this
+MOST_FURTHER = 5  # anchors of a strict guard in a step: one for each block of slots, up to this
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _steps(
     blocks = math.ceil(memory.studied / BLOCK)
     guard = guard_for(backbone, strict=blocks > 1)
     trainer = Trainer(backbone, memory, guard, seed)
-    for batch, pack in packer.packs(guard, min(blocks, MOST_FACTUAL)):
+    for batch, pack in packer.packs(guard, min(blocks, MOST_FURTHER)):
         progress(StudyProgress("training", done, total))
         trainer.step(pack, pace(done / total) * min(1, len(batch) / BATCH) ** 0.5)
         learned([drill.id for drill in batch])
