@@ -37,6 +37,8 @@ def test_an_answer_cites_the_file_and_the_lines_that_were_in_its_prompt(cli, not
     [
         "What is the capital of Australia?",
         "How tall is the Eiffel Tower?",
+        "How many steps does the Eiffel Tower have?",
+        "Who is the master of the Noah Boat?",
         "How do I feed a cat?",
         "What is it?",
         'zz" OR * NEAR(a b) {words}: ^ -- \x00',
@@ -45,6 +47,16 @@ def test_an_answer_cites_the_file_and_the_lines_that_were_in_its_prompt(cli, not
 def test_a_question_about_something_unread_cites_nothing(cli, notes, question):
     found = cli.json("ask", notes, question, "--max-tokens", "2")
     assert (found["sources"], found["closed_book"]) == ([], True)
+
+
+@pytest.mark.parametrize(
+    "framing", ["{} Answer in English.", "Please reply as JSON. {}", "Hi Locas, {}"]
+)
+def test_greetings_and_instructions_dont_change_what_is_found(framing):
+    model, question = locas.attach(tiny.model(), tiny.tokenizer()), "who brings the supply boat?"
+    model.read(tiny.STORY)
+    assert (plain := model.ask(question, max_tokens=1).sources)
+    assert model.ask(framing.format(question.capitalize()), max_tokens=1).sources == plain
 
 
 def test_chinese_is_found_without_spaces():

@@ -18,10 +18,11 @@ _ASIDES = {"a", "an", "the", *_CUES}
 _ADDING = re.compile(
     r"\b(also|can|allergic|(?:like|love|enjoy|hate|own|play|speak|know|need|want|collect|include|"
     r"contain|use|support|sell|offer|visit|eat)s?|(?:have|has)(?! \d)|went|met|saw|bought|read|"
-    r"(?<!is )(?<!are )\w{3,}ed)\b|喜欢|有|也",
+    r"(?<!is )(?<!are )(?<!\bthe )(?<!\ba )(?!hundred)(?-i:[a-z]{3,}(?<!e)ed))\b|喜欢|有|也",
     re.IGNORECASE,
 )
 _VERBS = {"is", "are", "was", "were", "has", "have", "had"}
+_PRONOUNS = {"i", "we", "you", "they", "he", "she", "it"}
 _JOINERS = {"and", "of"}
 _LONGEST_VALUE = 4  # words
 _OF_THE_PAST = re.compile(
@@ -99,8 +100,8 @@ def _conflict(before: list[str], after: list[str]) -> bool:
             old.pop(place)
             same.append(new.pop(place).lower())
     shared = len(start) + len(end)
-    if len(start) < 2 or (_VERBS & {*end} and not _VERBS & {*start}):
-        return False  # it is their subjects that differ
+    if len(start) < 2 or _in_subject(start, end[::-1]):
+        return False
     return (
         0 < len(old) <= _LONGEST_VALUE
         and 0 < len(new) <= _LONGEST_VALUE
@@ -108,6 +109,22 @@ def _conflict(before: list[str], after: list[str]) -> bool:
         and not any(word.lower() in FUNCTION_WORDS - _JOINERS for word in old + new)
         and _kinds(old) == _kinds(new)
     )
+
+
+def _in_subject(start: list[str], end: list[str]) -> bool:
+    """Whether what differs between those words comes before any verb, as in "the train to Leeds
+    leaves at noon". Statements about different things don't conflict."""
+    if _VERBS & {*start} or not end:
+        return False
+    if _VERBS & {*end}:
+        return True
+    plural = _inflected(start[0]) and start[1] not in FUNCTION_WORDS
+    verb = plural or _PRONOUNS & {*start} or any(map(_inflected, start[1:]))
+    return not verb and (start[-1] in FUNCTION_WORDS or _inflected(end[0]))
+
+
+def _inflected(word: str) -> bool:
+    return word not in FUNCTION_WORDS and bool(re.fullmatch(r"[a-z]{2,}(?:[^s]s|ed)", word))
 
 
 def _kinds(value: list[str]) -> set[str]:

@@ -2,33 +2,42 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from locas.sources.excerpts import Excerpt
-from locas.sources.words import names, sentences, stems
+from locas.sources.turns import USER
+from locas.sources.words import is_question, names, sentences, stems, words
 
 RELEVANT = 0.3  # the share of the question's weight that an excerpt must hold
 NEAR_BEST = 0.7  # and the share of what the best one holds
 REPEATED = 2  # sentences
 _OWN = re.compile(r"\b(i|my|mine|we|our)\b|我", re.IGNORECASE)
+_GREETING = re.compile(r"\A\s*(?:hi|hey|hello|dear)\b[\w ]{0,20}[,.!]\s*(?=\w)", re.IGNORECASE)
+_MANNER = re.compile(r"(?:please,? )?(?:answer|reply|respond|write|be|keep|use)\b", re.IGNORECASE)
+
+
+def topic_of(message: str) -> str:
+    """What it asks, without a greeting or instructions on how to answer."""
+    said = sentences(_GREETING.sub("", message))
+    kept = [each for each in said if is_question(each) or not _MANNER.match(each)]
+    return " ".join(kept if any(map(is_question, kept)) else said)
 
 
 def bearing(
     question: str,
-    candidates: Sequence[int],
+    candidates: Mapping[int, str],
     holders: Mapping[str, Set[int]],
     total: int,
-    told: Set[int],
 ) -> list[int]:
-    """Best first. `holders` has, for each word of the question, those of `total` that hold it.
-
-    `told` are those in which the user speaks. To a question about the user, "I" is a shared word.
-    """
+    """Best first. `candidates` are numbered texts, and `holders` has, for each word of the
+    question, those of `total` that hold it."""
     weights = {word: math.log(2 + total / max(1, len(found))) for word, found in holders.items()}
     named = names(question) & holders.keys()
-    if named and not any(holders[name] for name in named):
+    known = {name for name in named if holders[name]}
+    if known != named and not known & _capitalised(candidates.values()):
         return []  # it is about someone or something that was never read of
-    if told and _OWN.search(question):
+    told = {number for number, text in candidates.items() if f"{USER}: " in text}
+    if told and _OWN.search(question):  # "I" is then a word that they share
         holders, weights = {**holders, "I": told}, {**weights, "I": max(weights.values())}
     shares = {}
     for excerpt in candidates:
@@ -37,6 +46,17 @@ def bearing(
             shares[excerpt] = sum(weights[word] for word in held) / sum(weights.values())
     least = max(RELEVANT, NEAR_BEST * max(shares.values(), default=0))
     return sorted((n for n in shares if shares[n] >= least), key=lambda n: -shares[n])
+
+
+def _capitalised(texts: Iterable[str]) -> set[str]:
+    """A text on a tower is not about the Eiffel Tower. One with no capitals can't tell us that."""
+    return {
+        word
+        for text in texts
+        for each in re.findall(r"\w+", text)
+        if text.islower() or not each.islower()
+        for word in words(each)
+    }
 
 
 def quotes(question: str, excerpts: Sequence[Excerpt]) -> list[str]:

@@ -6,9 +6,8 @@ from sqlite3 import Connection
 
 from locas.sources.corrections import up_to_date
 from locas.sources.excerpts import Excerpt
-from locas.sources.relevance import bearing
+from locas.sources.relevance import bearing, topic_of
 from locas.sources.shelf import Drill, Topic
-from locas.sources.turns import USER
 from locas.sources.words import content_words
 from locas.store.database import Database
 
@@ -32,6 +31,7 @@ class SqlShelf:
 
     def search(self, question: str, limit: int) -> list[Excerpt]:
         """BM25 finds candidates. Its score means nothing alone, so `bearing` then judges them."""
+        question = topic_of(question)
         # Each word is quoted, and holds only letters and digits, so none is query syntax.
         terms = {word: f'"{word}"' for word in content_words(question)[-_QUESTION_WORDS:]}
         if not terms:
@@ -54,8 +54,7 @@ class SqlShelf:
                 n: database.execute(f"{_EXCERPT} WHERE excerpts.id = ?", (n,)).fetchone()
                 for n in ranked
             }
-        told = {number for number in ranked if f"{USER}: " in rows[number][7]}
-        best = bearing(question, ranked, holders, total, told)
+        best = bearing(question, {n: rows[n][7] for n in ranked}, holders, total)
         return up_to_date(question, [(rows[n][1], Excerpt(*rows[n][5:])) for n in best])[:limit]
 
     def topics(self) -> list[Topic]:
