@@ -50,7 +50,8 @@ def test_a_teacher_is_retried_and_what_the_source_doesnt_say_is_left_out(endpoin
 
 
 @pytest.mark.parametrize(
-    ("statuses", "message"), [([401], "LOCAS_TEACHER_KEY"), ([500] * 3, "500")]
+    ("statuses", "message"),
+    [([401], "LOCAS_TEACHER_KEY"), ([500] * 3, "500"), ([None] * 3, "empty")],
 )
 def test_a_teacher_that_fails_gets_one_clear_message(endpoint, statuses, message):
     url, replies = endpoint

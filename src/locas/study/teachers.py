@@ -104,7 +104,9 @@ class _Endpoint:
             try:
                 with urlopen(request, timeout=TIMEOUT_SECONDS) as reply:
                     said = str(pick(json.loads(reply.read(_LARGEST_REPLY))) or "")
+                if said.strip():
                     return said.encode(errors="replace").decode()
+                problem = "its reply is empty, as a model's is when it spends its tokens thinking"
             except HTTPError as error:
                 problem = f"it answered {error.code} {error.reason}"
                 if error.code in (401, 403):
