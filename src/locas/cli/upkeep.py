@@ -103,6 +103,8 @@ def forget(name: str, source: str, yes: bool, as_json: bool, **loading: Any) -> 
             if owed.tokens or owed.drills
             else "Nothing has to be learned again."
         )
+        if shared := stored.catalogue.also_named(source):
+            note(f"It has text in common with {', '.join(shared)}. That text goes from them too.")
         confirm(f"Forget {source}, and delete every version that saw it?", yes)
         with stages() as progress:
             width = (model := locas.open(name, **loading)).memory.width
@@ -112,7 +114,7 @@ def forget(name: str, source: str, yes: bool, as_json: bool, **loading: Any) -> 
     note("Copies, merges, saved files and exports are out of reach, and still hold it.")
     result(
         as_json,
-        {"name": name, "source": source, "relearned": asdict(owed)},
+        {"name": name, "source": source, "shared_with": shared, "relearned": asdict(owed)},
         f"{name} has forgotten {source}.",
     )
 

@@ -100,7 +100,8 @@ class StoredMemory(Keeper):
     def innocent_of(self, memory: Memory, sources: Collection[int]) -> Innocence:
         folder = self.folder
         numbers = [version.id for version in folder.history.innocent_of(sources)]
-        for number in numbers:
+        undone = folder.catalogue.rolled_back()
+        for number in (version.id for version in folder.history.innocent_of([*sources, *undone])):
             found = Memory.from_bytes(folder.weights_of(number), f"Version {number} of {self.name}")
             if same_backbone(found.fingerprint, memory.fingerprint):
                 return Innocence(

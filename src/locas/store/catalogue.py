@@ -61,6 +61,20 @@ class Catalogue:
         likely = ", ".join(get_close_matches(name, names, 5, 0))
         raise LocasError(f"There is no source named {name!r}. The nearest: {likely}.")
 
+    def also_named(self, name: str) -> list[str]:
+        """The other names under which any of that source's text was given."""
+        with self.database.connect() as database:
+            return intake.also_named(database, name)
+
+    def rolled_back(self) -> list[int]:
+        """The hidden sources that, unlike replaced ones, are not in the current weights."""
+        with self.database.connect() as database:
+            rows = database.execute(
+                "SELECT id FROM sources WHERE NOT active AND NOT tokens AND id NOT IN "
+                "(SELECT source FROM excerpts JOIN drills ON excerpts.id = excerpt WHERE passes)"
+            )
+            return [number for (number,) in rows]
+
     def openings(self) -> dict[int, str]:
         """The first words of each source, by which those of one name can be told apart."""
         with self.database.connect() as database:

@@ -75,6 +75,7 @@ class Folder:
             if resume is not None:
                 write_whole(self._resume_path(number), resume)
             self.history.add(Version(number, "", source, event, summary), self.call, change)
+            shutil.rmtree(self.path / WORKSHOP, ignore_errors=True)  # which now can't be resumed
         finally:
             with suppress(LocasError):  # the next read sweeps again
                 self.sweep()

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import PurePath
+from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
@@ -18,6 +18,7 @@ from locas.store import index, shelf
 from locas.store.snapshots import WHOLE
 
 _PASSAGE = 2**14  # characters in a row of `passages`
+_NAMES = "SELECT id, name FROM sources UNION SELECT source, name FROM aliases"
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,12 @@ def examples(database: Connection, drills: Sequence[Drill], label: Label) -> Non
 
 def named(database: Connection, name: str) -> list[int]:
     """The sources with that name, or another spelling of that path, active or not."""
-    rows = database.execute("SELECT id, name FROM sources UNION SELECT source, name FROM aliases")
-    return sorted({number for number, own in rows if _same(own, name)})
+    return sorted({number for number, own in database.execute(_NAMES) if _same(own, name)})
+
+
+def also_named(database: Connection, name: str) -> list[str]:
+    sources, rows = set(named(database, name)), database.execute(_NAMES)
+    return sorted({own for number, own in rows if number in sources and not _same(own, name)})
 
 
 def now() -> str:
@@ -110,17 +115,23 @@ def _insert(database: Connection, label: Label) -> int:
 def _settle(database: Connection, new: int, digest: str, label: Label) -> int:
     """The source with that digest: one that was already here, or else the new one."""
     known = database.execute(
-        "SELECT id, active FROM sources WHERE digest = ?", (digest,)
+        "SELECT id, active, date FROM sources WHERE digest = ?", (digest,)
     ).fetchone()
     if known is None:
         database.execute("UPDATE sources SET digest = ? WHERE id = ?", (digest, new))
         return new
     database.execute("DELETE FROM passages WHERE source = ?", (new,))
     database.execute("DELETE FROM sources WHERE id = ?", (new,))
-    number, active = known
+    number, active, date = known
+    # To read a file again is not to say it again, unless it had been replaced meanwhile.
+    said_again = bool(date and label.date and label.date > date) and not (
+        active and number in named(database, label.name)
+    )
+    if said_again or not date:
+        database.execute("UPDATE sources SET date = ? WHERE id = ?", (label.date, number))
     if label.replaces:
         _alias(database, label.name, number)
-    if not active:  # what replaced it has been trained over it since
+    if said_again or not active:  # what replaced it may have been trained over it since
         index.set_active(database, number, True)
         database.execute("UPDATE sources SET queued = ? WHERE id = ?", (label.queued, number))
         database.execute(
@@ -176,7 +187,11 @@ def _was_corrected(database: Connection, sitting: Sitting, name: str) -> bool:
 
 
 def _same(first: str, second: str) -> bool:
-    return first == second or (bool(second) and PurePath(first) == PurePath(second))
+    """Beside an absolute path, a relative one is taken from the current folder."""
+    ours, theirs = Path(first), Path(second)
+    if ours.is_absolute() != theirs.is_absolute():
+        ours, theirs = ours.absolute(), theirs.absolute()
+    return first == second or (bool(second) and ours == theirs)
 
 
 def _passages(pieces: Iterable[str]) -> Iterator[str]:
