@@ -41,3 +41,10 @@ def test_a_refit_finds_the_slots_that_repeat_and_loses_nothing():
     assert halved.width == 6
     assert (halved(0, unseen) - doubled(0, unseen)).norm() < 0.05 * doubled(0, unseen).norm()
     assert halved.values.norm(dim=2).max() <= 1 + 1e-6
+
+
+def test_a_refit_keeps_the_output_as_long_along_the_original():
+    whole, inputs = memory((0,), 40, 0, seed=2), torch.randn(1, 2000, 8)
+    before, after = (each(0, inputs[0]) for each in (whole, refitted(whole, inputs, 20, 0)))
+    assert (after - before).norm() > 0.2 * before.norm()
+    assert abs((after * before).sum() / before.square().sum() - 1) < 0.02

@@ -8,14 +8,15 @@ from torch import Tensor
 from locas.memory.slots import Memory
 
 RIDGE = 0.01  # of a slot's mean energy. It holds values in place where the inputs say nothing
+MOST_STRETCH = 1.25
 
 
 @torch.no_grad()
 def refitted(memory: Memory, inputs: Tensor, read: int, studied: int) -> Memory:
     """With that many slots of each sort. `inputs` are its layers': (layers, tokens, hidden)."""
     border = memory.width - memory.studied
-    parts = (memory.part(0, border), read), (memory.part(border, memory.width), studied)
-    ours, theirs = (_part(part, inputs, count) for part, count in parts)
+    ours = _part(memory.part(0, border), inputs, read, MOST_STRETCH)
+    theirs = _part(memory.part(border, memory.width), inputs, studied, 1)  # which are rehearsed
     # Reading clips a value to length 1, so any length beyond that moves into tau.
     longest = torch.cat([ours[-1].norm(dim=2), torch.ones_like(memory.scales)[:, None]], 1).amax(1)
     weights = torch.cat([ours, theirs], dim=2)
@@ -25,7 +26,9 @@ def refitted(memory: Memory, inputs: Tensor, read: int, studied: int) -> Memory:
     return smaller
 
 
-def _part(part: Memory, inputs: Tensor, count: int) -> Tensor:
+def _part(part: Memory, inputs: Tensor, count: int, most_stretch: float) -> Tensor:
+    """Least squares shrinks the output by the share that it can't explain. Stretching the values
+    restores it along the original, to which the gain in perplexity is about proportional."""
     weights = part.stacked()
     if count in (0, part.width):
         return weights[:, :, :count]
@@ -39,6 +42,8 @@ def _part(part: Memory, inputs: Tensor, count: int) -> Tensor:
         chosen = _chosen(gram, wanted, count)
         own = weights[:, place, chosen]
         own[-1] = torch.linalg.solve(gram[chosen][:, chosen], wanted[chosen])
+        explained = (own[-1] * wanted[chosen]).sum().clamp_min(1e-30)
+        own[-1] *= ((part.values[place] * wanted).sum() / explained).clamp(1, most_stretch)
         layers.append(own)
     return torch.stack(layers, dim=1)
 
