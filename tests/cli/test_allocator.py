@@ -18,6 +18,16 @@ bytearray(2**26)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
 
+PRODUCTS = """
+from locas.cli import main
+
+main(["list"], standalone_mode=False)
+import torch
+
+for rows in [*range(2, 202), 2]:
+    torch.ops.mkldnn._linear_pointwise(torch.ones(rows, 8), torch.ones(8, 8), None, "none", [], "")
+"""
+
 
 def page_faults(**variables):
     """Those of a large block that takes the place of a freed one."""
@@ -31,3 +41,14 @@ def test_a_freed_block_is_used_again():
 
 def test_the_users_own_setting_is_left_alone():
     assert page_faults(MALLOC_MMAP_THRESHOLD_="131072") >= 32
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs oneDNN's x86 kernels")
+@pytest.mark.parametrize(("own", "last"), [(None, "cache_miss"), ("1024", "cache_hit")])
+def test_the_command_lets_old_kernels_go_unless_the_user_says_otherwise(own, last):
+    variables = {name: value for name, value in os.environ.items() if "CACHE_CAPACITY" not in name}
+    variables["ONEDNN_VERBOSE"] = "profile_create"
+    if own:
+        variables["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = own
+    log = subprocess.check_output([sys.executable, "-c", PRODUCTS], env=variables, text=True)
+    assert last in [line for line in log.splitlines() if "create:" in line][-1]

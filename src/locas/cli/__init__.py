@@ -9,7 +9,7 @@ import click
 
 from locas import __version__
 from locas.cli import ask, bench, chat, evaluate, export, manage, read, report, serve, study, upkeep
-from locas.cli.allocator import keep_freed_memory
+from locas.cli.allocator import keep_few_kernels, keep_freed_memory
 from locas.cli.output import printable
 from locas.errors import LocasError
 
@@ -83,3 +83,4 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe can't take every character
         sys.stdout.reconfigure(errors="backslashreplace")
     keep_freed_memory()
+    keep_few_kernels()
