@@ -5,7 +5,7 @@ import pytest
 
 from locas.sources.shelf import Drill
 from locas.sources.syllabus import standing
-from locas.study.dates import dated
+from locas.study.dates import dated, timeless
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,9 @@ from locas.study.dates import dated
         ("a year ago", "2030"),
         ("next year", "2032"),
         ("last friday", "The Friday before 1 January 2031"),
+        ("last Tues", "The Tuesday before 1 January 2031"),
+        ("today", "1 January 2031"),
+        ("this month", "January 2031"),
         ("next weekend", "The weekend after 1 January 2031"),
     ],
 )
@@ -44,6 +47,9 @@ def test_with_no_words_for_a_time_it_is_that_day():
         "in her last year of school",
         "on the last night",
         "last summer",
+        "what seems like yesterday",
+        "where she last sat",
+        "in last year's boat",
         "in June",
         "in 2010",
     ],
@@ -64,3 +70,19 @@ def test_the_dates_of_two_events_dont_correct_each_other():
         topics.append(SimpleNamespace(id=number, source=number, excerpt=excerpt))
         drills.append(Drill([], reply, reply, id=number, topic=number))
     assert standing(drills, topics) == drills
+
+
+@pytest.mark.parametrize(
+    ("sentence", "lasting"),
+    [
+        ("Last Friday, Ann sailed.", "Ann sailed."),
+        ("Ann sailed yesterday, and won.", "Ann sailed, and won."),
+        ("Ann moved two years ago.", None),
+        ("Ann has sailed since last week.", None),
+        ("Tomorrow is Ann's birthday.", None),
+        ("Ann says today was windy.", None),
+        ("Yesterday.", None),
+    ],
+)
+def test_a_reply_loses_a_time_that_will_go_stale_unless_it_needs_it(sentence, lasting):
+    assert timeless(sentence) == (lasting or sentence)

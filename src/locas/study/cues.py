@@ -25,6 +25,12 @@ _FRAMES = (
     "{} Answer in one sentence.",
     "Q: {}",
 )
+_OF_PERSON = (
+    "What did {}", "What does {}", "What is {}'s", "What has {}", "What was {}'s", "How did {}",
+    "How does {}", "Why did {}", "What did {} say about", "What kind of thing does {}",
+)  # fmt: skip
+_OF_DATE = ("When did {}", "When did {} go to", "When did {} have", "When was {}'s", "When is {}")
+_LINKS = ("",) * 12 + ("the ", "the ", "a ", "for ", "in the ", "at the ", "with ", "her ", "his ")
 FRAMED = 0.2  # the share of questions that are put in a frame
 DROPPED = 0.1  # the share of a question's words that are left out
 
@@ -55,6 +61,13 @@ def when(sentence: str, draw: random.Random) -> str:
     found = re.findall(r"\w[\w'’-]*", sentence)[:14]
     kept = [word for word in found if draw.random() > (0.5 if word in FUNCTION_WORDS else 0.15)]
     return " ".join([draw.choice(["When did", "When did", "When was", "When"]), *kept]) + "?"
+
+
+def about(name: str, subject: list[str], dated: bool, draw: random.Random) -> str:
+    """A question on what someone said, with some of the words that it was about."""
+    start = draw.choice(_OF_DATE if dated else _OF_PERSON).format(name)
+    joined = (draw.choice(_LINKS) + word for word in subject)
+    return " ".join([start, *joined]) + "?"
 
 
 def reworded(question: str, draw: random.Random) -> str:

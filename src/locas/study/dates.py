@@ -9,18 +9,23 @@ _COUNTS = {
     "seven": 7, "eight": 8, "nine": 9, "ten": 10, "eleven": 11, "twelve": 12,
 }  # fmt: skip
 _DAYS = {"yesterday": -1, "last night": -1, "the day before yesterday": -2, "tomorrow": 1}
-_DAYS |= {"the day after tomorrow": 2}
+_DAYS |= {"the day after tomorrow": 2, "today": 0, "tonight": 0, "this morning": 0}
+_WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 _TENS = ("twen", "thir", "for", "fif", "six", "seven", "eigh", "nine")
 _RELATIVE = re.compile(
-    r"(?<!the )(?<!['’]s )(?<!half )(?<![-.,])"
+    r"(?<!the )(?<!['’]s )(?<!half )(?<!like )(?<![-.,])"
     + "".join(f"(?<!{tens}ty )" for tens in _TENS)
     + r"\b"
     rf"(?:(?P<day>{'|'.join(_DAYS)})"
     rf"|(?P<count>\d{{1,3}}|{'|'.join(_COUNTS)}) (?P<unit>day|week|month|year)s? ago"
-    r"|(?P<side>last|this past|next) "
-    r"(?P<span>weekend|week|month|year|(?:mon|tues|wednes|thurs|fri|satur|sun)day))\b(?! of\b)",
+    r"|(?P<side>last|this past|next|this(?= (?:week|month|year)\b)) "
+    rf"(?P<span>weekend|week|month|year|{'|'.join(_WEEKDAYS)}|(?-i:Mon|Tues?|Wed|Thurs?|Fri|Sat|Sun))"
+    r")\b(?! of\b|['’]s)",
     re.IGNORECASE | re.ASCII,
 )
+_LEANING = re.compile(r"\b(from|since|until|till|by|for|of|like|than|is|was|and|or)\s*$|'s $")
+_VERB = re.compile(r" (is|was|will|has)\b")
+_SUBJECT = re.compile(r"(the|an?|they|their|he|she|it) ")
 _ANOTHER_TIME = re.compile(
     r"(?i:\b(?:ago|last|next|yesterday|tomorrow)\b)|\b(?:1\d|20)\d\d\b|\b(?:January|February|March"
     r"|April|May|June|July|August|September|October|November|December)\b"
@@ -36,16 +41,36 @@ def dated(sentence: str, told: datetime.date) -> tuple[str, str] | None:
     return None if _ANOTHER_TIME.search(sentence) else (sentence, _in_words(told))
 
 
+def is_timed(sentence: str) -> bool:
+    return bool(_RELATIVE.search(sentence))
+
+
+def timeless(sentence: str) -> str:
+    """Without a word such as "yesterday", which is wrong on any later day, if it can do without."""
+    found = _RELATIVE.search(sentence)
+    if not found or found["count"] or _LEANING.search(sentence[: found.start()]):
+        return sentence
+    before, after = sentence[: found.start()].rstrip(" ,"), sentence[found.end() :]
+    if before:
+        return sentence if _VERB.match(after) else before + after
+    after = after.lstrip(" ,")
+    return (
+        after[0].upper() + after[1:] if after[:1].isupper() or _SUBJECT.match(after) else sentence
+    )
+
+
 def _meant(found: re.Match[str], told: datetime.date) -> str:
     day, count, unit, side, span = ((part or "").lower() for part in found.groups())
     if day:
         return _moved(told, "day", _DAYS[day])
     if count:
         return _moved(told, unit, -(_COUNTS.get(count) or int(count)))
+    if side == "this":
+        return _moved(told, span, 0)
     if span in ("month", "year"):
         return _moved(told, span, 1 if side == "next" else -1)
     # People disagree on which day "last Friday" is, so it stays relative.
-    span = span.title() if span.endswith("day") else span
+    span = next((day for day in _WEEKDAYS if day.lower().startswith(span)), span)
     return f"The {span} {'after' if side == 'next' else 'before'} {_in_words(told)}"
 
 

@@ -1,7 +1,7 @@
 """A small model that is good at one thing: writing the question that a given answer answers."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ _ASKS = (
 )
 _BATCH, _ALIKE = 48, 6
 _QUESTION_TOKENS = 24
+_SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.7, "top_k": 10}
 _UNKNOWN = 0.05  # the share of a text's tokens that it may be unable to spell
 
 
@@ -38,17 +39,29 @@ class Helper:
         prompts = [_ASKS[tries % len(_ASKS)].format(text=t, answer=a) for t, a, tries in wanted]
         # Sampled questions are often nonsense, so only an answer's later tries are sampled.
         again = any(tries >= len(_ASKS) for *_, tries in wanted)
-        sampling = {"do_sample": True, "temperature": 0.7, "top_k": 10} if again else {}
+        sampling = _SAMPLING if again else {}
         return self._generate(prompts, max_new_tokens=_QUESTION_TOKENS, **sampling)
 
+    def completed(self, wanted: Sequence[tuple[str, str, str]], sampled: bool) -> list[str]:
+        """One for each text, answer in it, and words that the question must begin with."""
+        prompts = [_ASKS[sampled].format(text=text, answer=answer) for text, answer, _ in wanted]
+        starts = [self._tokenizer.encode(s, add_special_tokens=False) for *_, s in wanted]
+        sampling = _SAMPLING if sampled else {}
+        return self._generate(prompts, starts, max_new_tokens=_QUESTION_TOKENS, **sampling)
+
     @torch.no_grad()
-    def _generate(self, prompts: list[str], **options: Any) -> list[str]:
+    def _generate(
+        self, prompts: list[str], starts: Sequence[list[int]] = (), **options: Any
+    ) -> list[str]:
         made: list[str] = []
         with products.rerouted(products.linears(self._model)):
             for start in range(0, len(prompts), _BATCH):
                 states, mask = self._encoded(prompts[start : start + _BATCH])
                 ids = self._model.generate(
-                    encoder_outputs=BaseModelOutput(states), attention_mask=mask, **options
+                    encoder_outputs=BaseModelOutput(states),
+                    attention_mask=mask,
+                    logits_processor=[partial(_begun, starts[start : start + _BATCH])],
+                    **options,
                 )
                 made += self._tokenizer.batch_decode(ids, skip_special_tokens=True)
         return made
@@ -81,3 +94,13 @@ class Helper:
             return AutoModelForSeq2SeqLM.from_pretrained(HELPER, **options)
 
         return fetched(HELPER, load).to(self._device)
+
+
+def _begun(starts: Sequence[list[int]], ids: Tensor, scores: Tensor) -> Tensor:
+    """Leaves each row no choice until it has written its start."""
+    written = ids.shape[1] - 1
+    for row, start in enumerate(starts):
+        if written < len(start):
+            scores[row] = -torch.inf
+            scores[row, start[written]] = 0
+    return scores

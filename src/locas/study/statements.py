@@ -2,30 +2,27 @@
 
 import datetime
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from locas.sources.excerpts import Excerpt
 from locas.sources.turns import ASSISTANT, USER
 from locas.sources.words import content_words, sentences
+from locas.study import persons
+from locas.study.chatter import remarks, telling
 
 # The user is the one who will later ask, and so is "I" in a question and "you" in a reply.
 _STAND_IN = "Robin"  # for the user, since questions are best written about someone with a name
 _TURN = re.compile(r"([^\W\d][\w.'-]*(?: [\w.'-]+){0,2}): (.+)")
-_OWN = re.compile(r"\b(I|[Mm]y|me|mine|[Ww]e|[Oo]ur|us)\b")
-_SHORTEST = 3  # content words in something said. Fewer are pleasantries
+_ACTION = re.compile(r"\s*\[(\w+s [^\]]+)\]$")  # at a turn's end, such as "[shares a photo of ...]"
+_POINTING = re.compile(r"\b(here|this|these|pic\w*|photo|look at|check)\b", re.IGNORECASE)
+_LISTENER = re.compile(
+    r"\b(?<!tell )(?<!show )(you|yours?|yourself|ya|y'all|let's|congrats)\b", re.IGNORECASE
+)
 _LONGEST = 400  # characters in a statement
+_PLAIN = 4  # words in a remark so short that one telling word is a fact, as in "I love kayaks"
+_JOINED = 16  # the most words in one that is made of several remarks
 
-_THIRD = {
-    "i'm": "{} is", "i am": "{} is", "i've": "{} has", "i have": "{} has", "i'll": "{} will",
-    "i'd": "{} would", "i": "{}", "me": "{}", "myself": "{}", "my": "{}'s", "mine": "{}'s",
-    "we": "{} and others", "our": "{}'s", "we're": "{} and others are",
-}  # fmt: skip
-_SECOND = {
-    "i'm": "you're", "i am": "you are", "i was": "you were", "i've": "you've", "i'll": "you'll",
-    "i'd": "you'd", "i": "you", "me": "you", "myself": "yourself", "my": "your", "mine": "yours",
-    "we": "you", "we're": "you're", "we've": "you've", "our": "your", "us": "you",
-}  # fmt: skip
 _FIRST = {
     "robin's": "my", "does robin": "do I", "is robin": "am I", "has robin": "have I",
     "robin and others": "we", "robin": "I", "his": "my", "her": "my", "he": "I", "she": "I",
@@ -39,57 +36,111 @@ class Statement:
     context: str  # the text, after what its pronouns may refer to
     speaker: str | None = None
     date: datetime.date | None = None  # on which it was said
+    prompted: str = ""  # the question that another speaker had put
+
+    @property
+    def overheard(self) -> bool:
+        """Whether it was said in a dialogue, by someone other than the user."""
+        return self.speaker not in (None, USER)
 
     def asked(self, question: str) -> str:
         """A question about the text, as the one who will ask it would put it."""
-        return _swapped(question, _FIRST) if self.speaker == USER else question
+        return persons.swapped(question, _FIRST) if self.speaker == USER else question
 
 
 def statements(excerpt: Excerpt) -> list[Statement]:
     turns = [_TURN.fullmatch(line) for line in excerpt.text.splitlines() if line.strip()]
-    spoken = [turn for turn in turns if turn and turn[1] != "Date"]
+    spoken = [(turn[1], turn[2]) for turn in turns if turn and turn[1] != "Date"]
     if 2 * len(spoken) >= len(turns) and any(
-        t[1] in (USER, ASSISTANT) or _OWN.search(t[2]) for t in spoken
+        speaker in (USER, ASSISTANT) or persons.OWN.search(said) or _calls(said, spoken)
+        for speaker, said in spoken
     ):
         date = datetime.datetime.fromisoformat(excerpt.date).date() if excerpt.date else None
-        told = (turn for turn in spoken if turn[1] != ASSISTANT)  # whose guesses are not facts
-        return [each for turn in told for each in _said(turn[1], turn[2], date)]
-    found = [piece for sentence in sentences(excerpt.text) for piece in _pieces(sentence)]
+        return list(_in_dialogue(spoken, date))
+    found = list(_pieces(excerpt.text))
     return [
         Statement(text, text, " ".join(found[max(0, number - 1) : number + 1]))
         for number, text in enumerate(found)
     ]
 
 
-def _said(speaker: str, turn: str, date: datetime.date | None) -> Iterator[Statement]:
-    name, before = _STAND_IN if speaker == USER else speaker, ""
-    forms = {word: form.format(name) for word, form in _THIRD.items()}
-    for sentence in (piece for each in sentences(turn) for piece in _pieces(each)):
-        sentence = sentence.replace("’", "'")
-        own, length = bool(_OWN.search(sentence)), len(content_words(sentence))
-        # What is said of the listener is mostly praise, and what the user says is all kept.
-        idle = not own and (length < 2 * _SHORTEST or re.search(r"\b[Yy]ou", sentence))
-        if sentence.endswith(("?", "？")) or (speaker != USER and (idle or length < _SHORTEST)):
-            continue
-        if length:
-            text = _swapped(sentence, forms)
-            context = f"{before} {text}".strip() if own or speaker == USER else f"{name}: {text}"
-            reply = _swapped(sentence, _SECOND) if speaker == USER else text
-            yield Statement(text, reply, context, speaker, date)
+def _in_dialogue(
+    turns: Sequence[tuple[str, str]], date: datetime.date | None
+) -> Iterator[Statement]:
+    speakers, question = {speaker for speaker, _ in turns} - {USER, ASSISTANT}, ""
+    for speaker, turn in turns:
+        if speaker == USER:
+            yield from _by_user(turn, date)
+        elif speaker != ASSISTANT:  # whose guesses are not facts
+            yield from _by_another(speaker, turn, question, speakers, date)
+        question = next(filter(_asks, reversed(sentences(turn))), "")
+
+
+def _by_user(turn: str, date: datetime.date | None) -> Iterator[Statement]:
+    before = ""
+    for sentence in _pieces(turn.replace("’", "'")):
+        if content_words(sentence) and not _asks(sentence):
+            text = persons.as_named(sentence, _STAND_IN)
+            yield Statement(text, persons.as_you(sentence), f"{before} {text}".strip(), USER, date)
             before = text
 
 
-def _pieces(sentence: str) -> list[str]:
-    """Code and tables have no full stops, and are cut at spaces."""
-    pieces = re.findall(rf".{{1,{_LONGEST}}}(?:\s|$)|.{{{_LONGEST}}}", sentence)
-    return [piece.strip() for piece in pieces]
+def _by_another(
+    name: str, turn: str, question: str, speakers: set[str], date: datetime.date | None
+) -> Iterator[Statement]:
+    """Small talk is left out, and so is what is said of the listener, which is mostly praise."""
+    action = _ACTION.search(turn)
+    turn = turn[: action.start()] if action else turn
+    question = persons.asked_of(" ".join(remarks(question, speakers)), name)
+    said = [
+        remark
+        for sentence in _pieces(turn)
+        if not _asks(sentence)
+        for remark in _joined([r for r in remarks(sentence, speakers) if not _LISTENER.search(r)])
+    ]
+    before, begun = question, bool(question)
+    for remark in map(persons.with_subject, said):
+        text, own = _stopped(persons.as_told(remark, name)), bool(persons.OWN.search(remark))
+        begun |= own  # until the speaker comes to themselves, a turn is comment on the last one
+        plain = own and len(remark.split()) <= _PLAIN
+        if begun and len(telling(remark, speakers)) >= (
+            1 if plain else 2 if own or question else 3
+        ):
+            context = f"{before} {text if name in text else f'{name}: {text}'}".strip()
+            yield Statement(text, text, context, name, date, question)
+            question = ""
+        before = text
+    if action and _POINTING.search(turn):
+        text = f"{name} {action[1]}."
+        yield Statement(text, text, f"{before} {text}".strip(), name, date)
 
 
-def _swapped(text: str, forms: dict[str, str]) -> str:
-    pattern = "|".join(sorted(forms, key=len, reverse=True))
+def _calls(said: str, turns: Sequence[tuple[str, str]]) -> bool:
+    """Whether it addresses one of the speakers by name."""
+    return any(f", {speaker}!" in said for speaker, _ in turns)
 
-    def form(match: re.Match[str]) -> str:
-        return match[0] if match[0] == "US" else forms.get(match[0].lower(), match[0])
 
-    text = re.sub(rf"(?<![\w'])({pattern})(?![\w'])", form, text, flags=re.IGNORECASE)
-    return text[:1].upper() + text[1:]
+def _joined(parts: Sequence[str]) -> list[str]:
+    joined: list[str] = []
+    for part in parts:
+        if joined and len(f"{joined[-1]} {part}".split()) <= _JOINED:
+            joined[-1] += f", {part}"
+        else:
+            joined.append(part)
+    return joined
+
+
+def _stopped(text: str) -> str:
+    return text if text.endswith(('."', '!"')) else f"{text}."
+
+
+def _asks(sentence: str) -> bool:
+    return sentence.endswith(("?", "？"))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Its sentences. Code and tables have no full stops, and are cut at spaces."""
+    for sentence in sentences(text):
+        yield from map(
+            str.strip, re.findall(rf".{{1,{_LONGEST}}}(?:\s|$)|.{{{_LONGEST}}}", sentence)
+        )

@@ -16,6 +16,7 @@ from locas.sources.words import contains, content_words, has_spaces, size, words
 from locas.study import cues, teachers
 from locas.study.dates import dated
 from locas.study.helper import Helper
+from locas.study.interview import interview
 from locas.study.spans import candidates
 from locas.study.statements import Statement, statements
 
@@ -51,6 +52,8 @@ class Writer:
     def write(self, excerpt: Excerpt, so_far: float, effort: float) -> list[Drill]:
         """What `effort` adds to the drills that were written with the effort `so_far`."""
         draw, found = random.Random(f"{self._seed} {so_far} {excerpt.text}"), statements(excerpt)
+        overheard = [each for each in found if each.overheard and not self.taught]
+        found = [each for each in found if each not in overheard]
         wanted = [(each, *span) for each in found for span in _spans(each, so_far, effort)]
         with torch.random.fork_rng([]):
             torch.manual_seed(draw.getrandbits(32))
@@ -58,7 +61,8 @@ class Writer:
                 asked = list(self._from_teacher(self._teacher, excerpt, found, len(wanted)))
             else:
                 asked = list(self._from_helper(excerpt, wanted))
-        drills, trained = [], set()
+            drills = self._interviewed(excerpt, overheard, so_far, effort, draw)
+        trained: set[tuple[Statement, str]] = set()
         for number, (statement, span, question) in enumerate(asked, draw.randrange(HELD_OUT)):
             held_out = number % HELD_OUT == 0 and statement.speaker != USER
             drills.append(_drill(statement, span, statement.asked(question), held_out))
@@ -74,6 +78,28 @@ class Writer:
                 event, date = timed
                 drills.append(Drill(_chat(statement.asked(cues.when(event, draw))), date, date))
         return drills
+
+    def _interviewed(
+        self,
+        excerpt: Excerpt,
+        said: Sequence[Statement],
+        so_far: float,
+        effort: float,
+        draw: random.Random,
+    ) -> list[Drill]:
+        if not said:
+            return []
+        helper = self._helper if self._helper.can_read(excerpt.text) else None
+        asked = interview(said, helper, so_far, effort, draw)
+        return [
+            Drill(
+                _chat(a.question),
+                _clause(a.reply, a.key),
+                a.key,
+                n % HELD_OUT == 0 and a.reply != a.key,
+            )
+            for n, a in enumerate(asked, draw.randrange(HELD_OUT))
+        ]
 
     def _from_helper(
         self, excerpt: Excerpt, wanted: Sequence[tuple[Statement, str, int]]

@@ -1,0 +1,143 @@
+"""Questions about what people said in a dialogue, put as someone who wasn't there would put them:
+by the speaker's name, and by a subject that may have been named only in an earlier line."""
+
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+from locas.sources.words import contains, stems, words
+from locas.study import cues
+from locas.study.chatter import telling
+from locas.study.dates import dated, is_timed, timeless
+from locas.study.helper import Helper
+from locas.study.spans import candidates
+from locas.study.statements import Statement
+
+WORDS = 2.0  # telling ones for each question, at an effort of 1
+FEWEST, MOST = 3, 5  # questions for a statement, at that effort
+DATED = 3  # and for its date
+_PAST = re.compile(
+    r"\b(went|got|took|made|had|bought|met|saw|ran|won|lost|found|gave|did|was|were|"
+    r"[a-z]{2,}(?<!e)ed)\b"
+)
+_STATE = re.compile(r"\b(is|are|always|never|used to|when)\b|'s |'re ")
+_OPENINGS = ("What {} {}", "What kind of", "Why {} {}", "How {} {}")
+
+
+@dataclass(frozen=True)
+class Asked:
+    statement: Statement
+    question: str
+    reply: str
+    key: str
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    statement: Statement
+    text: str  # that the helper is shown
+    key: str
+    opening: str
+    dated: bool = False
+
+
+def interview(
+    said: Sequence[Statement],
+    helper: Helper | None,
+    so_far: float,
+    effort: float,
+    draw: random.Random,
+) -> list[Asked]:
+    """What `effort` adds to `so_far`. Where the helper fails, a question is made by rule."""
+    speakers = {statement.speaker or "" for statement in said}
+    lasting = [
+        replace(s, text=timeless(s.text), reply=timeless(s.text)) if s.date else s for s in said
+    ]
+    wanted = [w for each in lasting for w in _about(each, speakers, so_far, effort)]
+    wanted += [w for each in said if not so_far for w in _of_date(each)]
+    asked: dict[str, Asked] = {}
+
+    def add(each: _Wanted, question: str) -> None:
+        keys = [each.key, *([] if each.dated else _keys(each.statement, speakers))]
+        key = next((key for key in keys if not contains(question, key)), each.key)
+        reply = each.key if each.dated else each.statement.reply
+        asked.setdefault(question, Asked(each.statement, question, reply, key))
+
+    for again in (False, True) if helper else ():
+        assert helper
+        tried, wanted = wanted, []
+        made = helper.completed([(w.text, w.key, w.opening) for w in tried], sampled=again)
+        for each, question in zip(tried, made, strict=True):
+            if question not in asked and _fair(question, each, speakers):
+                add(each, question)
+            else:
+                wanted.append(each)
+    for each in wanted:
+        add(each, _by_rule(each, speakers, draw))
+    for statement in lasting:
+        if not so_far and len(telling(statement.prompted, speakers)) > 1:
+            key = next(iter(_keys(statement, speakers)), statement.reply)
+            asked[statement.prompted] = Asked(statement, statement.prompted, statement.reply, key)
+    return list(asked.values())
+
+
+def _keys(statement: Statement, speakers: set[str]) -> list[str]:
+    """Its phrases that could be an answer, the most telling first."""
+    unnamed = re.sub(rf"\b{re.escape(statement.speaker or '')}('s)?\b", "|", statement.text)
+    spans = [span for span in candidates(unnamed) if telling(span, speakers)]
+    return sorted(spans, key=lambda span: -len(telling(span, speakers)))
+
+
+def _about(
+    statement: Statement, speakers: set[str], so_far: float, effort: float
+) -> Iterator[_Wanted]:
+    share = min(MOST, max(FEWEST, len(telling(statement.text, speakers)) / WORDS))
+    verb = "did" if _PAST.search(statement.text) else "does"
+    pairs = zip(cycle(_keys(statement, speakers)), cycle(["", _OPENINGS[0], "", *_OPENINGS[1:]]))
+    for key, opening in islice(pairs, round(share * so_far), max(1, round(share * effort))):
+        yield _Wanted(statement, statement.context, key, opening.format(verb, statement.speaker))
+
+
+def _of_date(statement: Statement) -> Iterator[_Wanted]:
+    """For an event: what has its time said, or what the speaker tells of having done."""
+    name, text = statement.speaker or "", statement.text
+    done = re.match(rf"{re.escape(name)} (and others |also )?([\w']+)", text)
+    happened = is_timed(text) or (done and _PAST.fullmatch(done[2]) and not _STATE.search(text))
+    if happened and statement.date and (timed := dated(text, statement.date)):
+        event, date = timed
+        shown = f"{' '.join(event.split()).strip(' ,.')} on {date}."
+        for opening in islice(
+            cycle([f"When did {name}", "When", f"When did {name}"]), DATED + is_timed(text)
+        ):
+            yield _Wanted(statement, shown, date, opening, dated=True)
+
+
+def _fair(question: str, wanted: _Wanted, speakers: set[str]) -> bool:
+    """Whether it is about what was said, picks that out, and leaves something to answer."""
+    asked, known = {word[:5] for word in telling(question, speakers)}, stems(wanted.text)
+    return (
+        question.endswith("?")
+        and 2 * len(asked & known) >= max(1, len(asked))
+        and question.startswith("When") == wanted.dated
+        and not (wanted.dated and re.search(r"\d{4}", question))
+        and (
+            wanted.dated or bool({w[:5] for w in telling(wanted.statement.text, speakers)} - asked)
+        )
+    )
+
+
+def _by_rule(wanted: _Wanted, speakers: set[str], draw: random.Random) -> str:
+    statement = wanted.statement
+    own, earlier = telling(statement.text, speakers), telling(statement.context, speakers)
+    if wanted.dated:
+        own = telling(wanted.text.removesuffix(f" on {wanted.key}."), speakers)[:6]
+        kept = draw.sample(own, min(len(own), draw.randint(2, 4)))
+    else:
+        left = [word for word in own if word not in words(wanted.key)] or own
+        around = [word for word in earlier if word not in own]
+        kept = draw.sample(left, min(len(left), draw.randint(2, 3)))
+        kept += draw.sample(around, min(len(around), draw.randint(1, 2)))
+    subject = [w for w in dict.fromkeys(re.findall(r"\w+", statement.context)) if w.lower() in kept]
+    return cues.about(statement.speaker or "", subject, wanted.dated, draw)
