@@ -15,12 +15,17 @@ _OPENERS = re.compile(
     re.IGNORECASE,
 )
 _ASIDE = re.compile(
-    r"\s*(?:--|\s[-–]|[-–]\s|—|;)\s*|(?:,|,? and|,? but)\s+"
+    r"\s*(?:--|\s[-–]|[-–]\s|—|;)\s*+(?!\d)|(?:,|,? and|,? but)\s+"
     r"(?=(?:it|that|they)(?:'s|'re| was| is| were| felt| feels| has)\b)"
 )
 _PADDING = re.compile(
-    r"\b(?:[Rr]eally|super|totally|definitely|actually|truly|finally|even(?! if| though| when)|"
-    r"kinda|pretty(?= \w+ing\b)|just(?! as\b| like\b)) "
+    r"\b(?:[Rr]eally|totally|definitely|actually|truly|finally|kinda|(?<!a )(?<!the )super|"
+    r"(?:(?<=I )|(?<=[Ww]e )|(?<='ve )|(?<=and ))(?:just|even)(?! if| though| when| as\b| like\b)) "
+)
+_LISTENER = re.compile(r"\b(you|yours?|yourself|ya|y'all|let's|congrats)\b", re.IGNORECASE)
+_ERRAND = re.compile(
+    r"\b(?:I|[Ww]e)\b(?:(?!you).)*\b(?:tell|told|show|send|sent|give|gave|bring|brought|owe|meet|call|email|"
+    r"pay|paid|lend|lent|book|booked|bought|get|got|pick) you\b"
 )
 _PICTURES = re.compile("[\u2600-\u27bf\ufe0f\u200d\U0001f000-\U0001faff]+")
 
@@ -44,6 +49,11 @@ def remarks(sentence: str, speakers: Collection[str]) -> list[str]:
     )
     parts = (_OPENERS.sub("", part.strip(" ,")) for part in _ASIDE.split(sentence))
     return [_PADDING.sub("", part).rstrip(" .!,") for part in parts if telling(part, speakers)]
+
+
+def is_praise(remark: str) -> bool:
+    """What is said of the listener mostly is, unless the speaker does something for them."""
+    return bool(_LISTENER.search(remark)) and not _ERRAND.search(remark)
 
 
 def _names_one(word: str, speakers: Collection[str]) -> bool:

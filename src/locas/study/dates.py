@@ -13,7 +13,7 @@ _DAYS |= {"the day after tomorrow": 2, "today": 0, "tonight": 0, "this morning":
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 _TENS = ("twen", "thir", "for", "fif", "six", "seven", "eigh", "nine")
 _RELATIVE = re.compile(
-    r"(?<!the )(?<!['’]s )(?<!half )(?<!like )(?<![-.,])"
+    r"(?<!the )(?<!['’]s )(?<!half )(?<!like )(?<!like just )(?<![-.,])"
     + "".join(f"(?<!{tens}ty )" for tens in _TENS)
     + r"\b"
     rf"(?:(?P<day>{'|'.join(_DAYS)})"

@@ -9,18 +9,14 @@ from locas.sources.excerpts import Excerpt
 from locas.sources.turns import ASSISTANT, USER
 from locas.sources.words import content_words, sentences
 from locas.study import persons
-from locas.study.chatter import remarks, telling
+from locas.study.chatter import is_praise, remarks, telling
 
 # The user is the one who will later ask, and so is "I" in a question and "you" in a reply.
 _STAND_IN = "Robin"  # for the user, since questions are best written about someone with a name
 _TURN = re.compile(r"([^\W\d][\w.'-]*(?: [\w.'-]+){0,2}): (.+)")
 _ACTION = re.compile(r"\s*\[(\w+s [^\]]+)\]$")  # at a turn's end, such as "[shares a photo of ...]"
 _POINTING = re.compile(r"\b(here|this|these|pic\w*|photo|look at|check)\b", re.IGNORECASE)
-_LISTENER = re.compile(
-    r"\b(?<!tell )(?<!show )(you|yours?|yourself|ya|y'all|let's|congrats)\b", re.IGNORECASE
-)
 _LONGEST = 400  # characters in a statement
-_PLAIN = 4  # words in a remark so short that one telling word is a fact, as in "I love kayaks"
 _JOINED = 16  # the most words in one that is made of several remarks
 
 _FIRST = {
@@ -88,7 +84,6 @@ def _by_user(turn: str, date: datetime.date | None) -> Iterator[Statement]:
 def _by_another(
     name: str, turn: str, question: str, speakers: set[str], date: datetime.date | None
 ) -> Iterator[Statement]:
-    """Small talk is left out, and so is what is said of the listener, which is mostly praise."""
     action = _ACTION.search(turn)
     turn = turn[: action.start()] if action else turn
     question = persons.asked_of(" ".join(remarks(question, speakers)), name)
@@ -96,16 +91,13 @@ def _by_another(
         remark
         for sentence in _pieces(turn)
         if not _asks(sentence)
-        for remark in _joined([r for r in remarks(sentence, speakers) if not _LISTENER.search(r)])
+        for remark in _joined([r for r in remarks(sentence, speakers) if not is_praise(r)])
     ]
     before, begun = question, bool(question)
     for remark in map(persons.with_subject, said):
         text, own = _stopped(persons.as_told(remark, name)), bool(persons.OWN.search(remark))
-        begun |= own  # until the speaker comes to themselves, a turn is comment on the last one
-        plain = own and len(remark.split()) <= _PLAIN
-        if begun and len(telling(remark, speakers)) >= (
-            1 if plain else 2 if own or question else 3
-        ):
+        begun |= own
+        if len(telling(remark, speakers)) >= _fewest(remark, own, bool(question), begun):
             context = f"{before} {text if name in text else f'{name}: {text}'}".strip()
             yield Statement(text, text, context, name, date, question)
             question = ""
@@ -113,6 +105,16 @@ def _by_another(
     if action and _POINTING.search(turn):
         text = f"{name} {action[1]}."
         yield Statement(text, text, f"{before} {text}".strip(), name, date)
+
+
+def _fewest(remark: str, own: bool, answers: bool, begun: bool) -> int:
+    """The telling words that make a remark worth study. Until a speaker comes to themselves or
+    to a question, their turn is mostly comment on the one before."""
+    if own and len(remark.split()) <= 4:  # as in "I love kayaks"
+        return 1
+    if own or answers or re.search(r"\d|(?<=[a-z] )[A-Z]", remark):
+        return 2
+    return 3 if begun else 5
 
 
 def _calls(said: str, turns: Sequence[tuple[str, str]]) -> bool:
