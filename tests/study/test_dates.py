@@ -49,7 +49,7 @@ def test_with_no_words_for_a_time_it_is_that_day():
         "last summer",
         "what seems like yesterday",
         "where she last sat",
-        "in last year's boat",
+        "in 2010, and today is the anniversary",
         "in June",
         "in 2010",
     ],

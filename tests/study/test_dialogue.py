@@ -18,9 +18,9 @@ def said(turn):
     return [each.reply for each in statements(Excerpt("chat", "", chat, "2031-03-09"))]
 
 
-def written(so_far=0, effort=1, date="2031-03-09"):
+def written(so_far=0, effort=1, date="2031-03-09", chat=CHAT):
     writer = Writer(Backbone(tiny.model(), tiny.tokenizer()), None, None, 0)
-    drills = writer.write(Excerpt("chat", "", CHAT, date), so_far, effort)
+    drills = writer.write(Excerpt("chat", "", chat, date), so_far, effort)
     return {drill.messages[0]["content"]: drill.reply for drill in drills}
 
 
@@ -38,6 +38,17 @@ def written(so_far=0, effort=1, date="2031-03-09"):
         ("The reactor runs at 400 degrees.", ["The reactor runs at 400 degrees."]),
         ("I teach chess from 3 - 5 pm.", ["Tobias teaches chess from 3 - 5 pm."]),
         ("I run on even numbered streets.", ["Tobias runs on even numbered streets."]),
+        ("I will not 🙅 sign the Berlin lease.", ["Tobias will not sign the Berlin lease."]),
+        (
+            "I'll never - ever - sell the flat in Rome.",
+            ["Tobias will never - ever - sell the flat in Rome."],
+        ),
+        ("I ran git push --force on main.", ["Tobias ran git push --force on main."]),
+        ("I hired Raj, Priyanka, Lee and Bob.", ["Tobias hired Raj, Priyanka, Lee and Bob."]),
+        ("Pri, my sister, lives in Lima.", ["Pri, Tobias's sister, lives in Lima."]),
+        ("You must sign the lease by 4 June.", ["You must sign the lease by 4 June."]),
+        ("Built in 1890, the bridge is iron.", ["Built in 1890, the bridge is iron."]),
+        ("My aunts sold up and I left Lima.", ["Tobias's aunts sold up and Tobias left Lima."]),
         ("Look at this! [shares a red canoe]", ["Tobias shares a red canoe."]),
         ("Thanks so much, I'm super happy! It's been an awesome journey.", []),
         ("You built a gorgeous brick kiln. Did I mention my ferrets?", []),
@@ -79,3 +90,25 @@ def test_the_helper_asks_by_name_and_the_same_each_time():
 def test_more_effort_adds_questions_and_no_date_is_made_up(by_rule):
     assert len(written(1, 3)) > len(written(1, 2)) > 0
     assert not any(question.startswith("When") for question in written(date=None))
+
+
+@pytest.mark.parametrize(
+    ("chat", "answer"),
+    [
+        ("Ann: Which database did you pick?\nTom: Postgres. I bought a bassoon.", ["Postgres."]),
+        ("Ann: Which database did you pick?\nAnn: I fixed the login page.", []),
+        ("Raj: I see.\nAnn: Raj, which database won?\nTom: I fixed the login page.", []),
+    ],
+)
+def test_a_question_goes_with_the_first_words_of_whoever_was_asked(chat, answer):
+    found = statements(Excerpt("chat", "", chat))
+    assert [each.reply for each in found if each.prompted] == answer
+
+
+@pytest.mark.parametrize(
+    "remark", ["The Lima office is closed tomorrow.", "Tom didn't visit Lima yesterday."]
+)
+def test_what_holds_for_one_day_keeps_that_day(by_rule, remark):
+    asked = written(chat=f"Ann: I see.\nTom: {remark.replace('Tom', 'I')}")
+    assert remark in asked.values()
+    assert "8 March 2031" not in asked.values()

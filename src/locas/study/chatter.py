@@ -5,6 +5,7 @@ from collections.abc import Collection
 from importlib.resources import files
 
 from locas.sources.words import content_words, words
+from locas.study.persons import OWN
 
 _FILLER = frozenset(files(__package__).joinpath("filler.txt").read_text("utf-8").split())
 _OPENERS = re.compile(
@@ -15,19 +16,27 @@ _OPENERS = re.compile(
     re.IGNORECASE,
 )
 _ASIDE = re.compile(
-    r"\s*(?:--|\s[-–]|[-–]\s|—|;)\s*+(?!\d)|(?:,|,? and|,? but)\s+"
+    r"(?:\s*(?:--|[-–;])\s|\s*—)\s*+(?!\d)|(?:,|,? and|,? but)\s+"
     r"(?=(?:it|that|they)(?:'s|'re| was| is| were| felt| feels| has)\b)"
 )
 _PADDING = re.compile(
-    r"\b(?:[Rr]eally|totally|definitely|actually|truly|finally|kinda|(?<!a )(?<!the )super|"
-    r"(?:(?<=I )|(?<=[Ww]e )|(?<='ve )|(?<=and ))(?:just|even)(?! if| though| when| as\b| like\b)) "
+    r"(?<!not )(?<!n't )\b(?:[Rr]eally|totally|definitely|actually|truly|finally|kinda|"
+    r"(?<!a )(?<!the )super|(?:(?<=I )|(?<=[Ww]e )|(?<='ve )|(?<=and ))"
+    r"(?:just|even)(?! (?:if|though|when|as|like|out)\b)) "
+)
+_UNFINISHED = re.compile(r"(?:\bnot|\bnever|n't)(?: think| believe| know| say)?$")  # as a denial
+_CALLED = re.compile(  # a name that opens a sentence, follows a greeting, or ends a clause
+    r"^(?:\w+,? )?([A-Z]\w+)(?=[,!](?! (?:my|our|the|a|who) [^,]+,)| -|$)|"
+    r"(?<=[a-z]), ([A-Z]\w+)(?= -|[.!?]|$)"
 )
 _LISTENER = re.compile(r"\b(you|yours?|yourself|ya|y'all|let's|congrats)\b", re.IGNORECASE)
-_ERRAND = re.compile(
-    r"\b(?:I|[Ww]e)\b(?:(?!you).)*\b(?:tell|told|show|send|sent|give|gave|bring|brought|owe|meet|call|email|"
-    r"pay|paid|lend|lent|book|booked|bought|get|got|pick) you\b"
+_CHEERING = re.compile(
+    r"\b(?:(?:of|for|by|with) you|proud|glad|sure|think|hope|know|believe|wish|bet|love|admire|"
+    r"appreciate|thanks?|stoked|happy|impressed|lucky|here)",
+    re.IGNORECASE,
 )
-_PICTURES = re.compile("[\u2600-\u27bf\ufe0f\u200d\U0001f000-\U0001faff]+")
+_FIGURE = re.compile(r"\d|(?<=[a-z] )(?!I\b)[A-Z]")
+_PICTURES = "[\u2600-\u27bf\ufe0f\u200d\U0001f000-\U0001faff]+"
 
 
 def telling(text: str, speakers: Collection[str] = ()) -> list[str]:
@@ -41,19 +50,40 @@ def telling(text: str, speakers: Collection[str] = ()) -> list[str]:
 
 def remarks(sentence: str, speakers: Collection[str]) -> list[str]:
     """Its parts that say something, without greetings, padding or the listener's name."""
-    sentence = " ".join(_PICTURES.sub(" - ", sentence.replace("’", "'")).split())
-    sentence = re.sub(
-        r"(?:^|, |^(?:Hey|Hi|Thanks|Wow|Yeah) )([A-Z]\w+)(?=,(?! and| or)| -|[.!?]|$)",
-        lambda call: "" if _names_one(call[1].lower(), speakers) else call[0],
-        sentence,
-    )
-    parts = (_OPENERS.sub("", part.strip(" ,")) for part in _ASIDE.split(sentence))
-    return [_PADDING.sub("", part).rstrip(" .!,") for part in parts if telling(part, speakers)]
+
+    def uncalled(call: re.Match[str]) -> str:
+        name = call[1] or call[2]
+        lead = call[0].removesuffix(name).strip(" ,").lower()
+        greeted = not lead or lead in _FILLER
+        return "" if greeted and _names_one(name.lower(), speakers) else call[0]
+
+    sentence = re.sub(rf"{_PICTURES}\s*(?=[A-Z])", " - ", sentence.replace("’", "'"))
+    sentence = _CALLED.sub(uncalled, " ".join(re.sub(_PICTURES, " ", sentence).split()))
+    parts = _ASIDE.split(sentence)
+    if any(_UNFINISHED.search(part) for part in parts[:-1]):
+        parts = [sentence]
+    parts = [_OPENERS.sub("", part.strip(" ,")) for part in parts if telling(part, speakers)]
+    return [_PADDING.sub("", part).rstrip(" .!,") for part in parts]
+
+
+def is_specific(remark: str) -> bool:
+    """Whether it holds a figure or a name."""
+    return bool(_FIGURE.search(remark))
 
 
 def is_praise(remark: str) -> bool:
-    """What is said of the listener mostly is, unless the speaker does something for them."""
-    return bool(_LISTENER.search(remark)) and not _ERRAND.search(remark)
+    """What is said of the listener mostly is, unless it is specific or the speaker's own doing."""
+    listener = _LISTENER.search(remark)
+    if listener is None or is_specific(remark):
+        return False
+    return not OWN.search(remark[: listener.start()]) or bool(_CHEERING.search(remark))
+
+
+def is_for_another(question: str, name: str, speakers: Collection[str]) -> bool:
+    """Whether it opens or ends by calling on someone else."""
+    called = re.search(r"^([A-Z]\w+),|, ([A-Z]\w+)\?$", question)
+    other = (called[1] or called[2]).lower() if called else ""
+    return _names_one(other, speakers) and not _names_one(other, [name])
 
 
 def _names_one(word: str, speakers: Collection[str]) -> bool:

@@ -9,22 +9,27 @@ _COUNTS = {
     "seven": 7, "eight": 8, "nine": 9, "ten": 10, "eleven": 11, "twelve": 12,
 }  # fmt: skip
 _DAYS = {"yesterday": -1, "last night": -1, "the day before yesterday": -2, "tomorrow": 1}
-_DAYS |= {"the day after tomorrow": 2, "today": 0, "tonight": 0, "this morning": 0}
+_DAYS |= {"the day after tomorrow": 2}
+_TODAY = re.compile(
+    r"(?:^[Tt]|\bt)(?:oday|onight|his (?:morning|(?P<unit>week|month|year)))\b(?!')"
+)
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 _TENS = ("twen", "thir", "for", "fif", "six", "seven", "eigh", "nine")
 _RELATIVE = re.compile(
-    r"(?<!the )(?<!['’]s )(?<!half )(?<!like )(?<!like just )(?<![-.,])"
+    r"(?<!the )(?<!['’]s )(?<!half )(?<!s like )(?<!like just )(?<![-.,])"
     + "".join(f"(?<!{tens}ty )" for tens in _TENS)
     + r"\b"
     rf"(?:(?P<day>{'|'.join(_DAYS)})"
     rf"|(?P<count>\d{{1,3}}|{'|'.join(_COUNTS)}) (?P<unit>day|week|month|year)s? ago"
-    r"|(?P<side>last|this past|next|this(?= (?:week|month|year)\b)) "
+    r"|(?P<side>last|this past|next) "
     rf"(?P<span>weekend|week|month|year|{'|'.join(_WEEKDAYS)}|(?-i:Mon|Tues?|Wed|Thurs?|Fri|Sat|Sun))"
-    r")\b(?! of\b|['’]s)",
+    r")\b(?! of\b)",
     re.IGNORECASE | re.ASCII,
 )
-_LEANING = re.compile(r"\b(from|since|until|till|by|for|of|like|than|is|was|and|or)\s*$|'s $")
-_VERB = re.compile(r" (is|was|will|has)\b")
+_LEANING = re.compile(
+    r"\b(from|since|until|till|by|for|of|to|like|than|is|was|and|or|earl\w+|later?|before|after)\s*$"
+)
+_VERB = re.compile(r" (is|was|will|has)\b|'s")
 _SUBJECT = re.compile(r"(the|an?|they|their|he|she|it) ")
 _ANOTHER_TIME = re.compile(
     r"(?i:\b(?:ago|last|next|yesterday|tomorrow)\b)|\b(?:1\d|20)\d\d\b|\b(?:January|February|March"
@@ -38,11 +43,17 @@ def dated(sentence: str, told: datetime.date) -> tuple[str, str] | None:
     if found := _RELATIVE.search(sentence):
         with suppress(OverflowError, ValueError):  # off the calendar
             return sentence[: found.start()] + sentence[found.end() :], _meant(found, told)
-    return None if _ANOTHER_TIME.search(sentence) else (sentence, _in_words(told))
+    if _ANOTHER_TIME.search(sentence):
+        return None
+    if now := _TODAY.search(sentence):
+        return sentence[: now.start()] + sentence[now.end() :], _moved(
+            told, now["unit"] or "day", 0
+        )
+    return sentence, _in_words(told)
 
 
 def is_timed(sentence: str) -> bool:
-    return bool(_RELATIVE.search(sentence))
+    return bool(_RELATIVE.search(sentence) or _TODAY.search(sentence))
 
 
 def timeless(sentence: str) -> str:
@@ -65,8 +76,6 @@ def _meant(found: re.Match[str], told: datetime.date) -> str:
         return _moved(told, "day", _DAYS[day])
     if count:
         return _moved(told, unit, -(_COUNTS.get(count) or int(count)))
-    if side == "this":
-        return _moved(told, span, 0)
     if span in ("month", "year"):
         return _moved(told, span, 1 if side == "next" else -1)
     # People disagree on which day "last Friday" is, so it stays relative.

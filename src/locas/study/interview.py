@@ -22,7 +22,11 @@ _PAST = re.compile(
     r"\b(went|got|took|made|had|bought|met|saw|ran|won|lost|found|gave|did|was|were|"
     r"[a-z]{2,}(?<!e)ed)\b"
 )
-_STATE = re.compile(r"\b(is|are|always|never|used to|when)\b|'s |'re ")
+_STATE = re.compile(
+    r"\b(is|are|always|used to|when|as an? (child|kid|teen)\w*|back in|years)\b|'s |'re "
+)
+_NEGATION = re.compile(r"\b(?:not|never|no|cannot)\b|n't\b", re.IGNORECASE)
+_ONGOING = re.compile(r"\b(is|are|will) ")
 _OPENINGS = ("What {} {}", "What kind of", "Why {} {}", "How {} {}")
 
 
@@ -52,9 +56,7 @@ def interview(
 ) -> list[Asked]:
     """What `effort` adds to `so_far`. Where the helper fails, a question is made by rule."""
     speakers = {statement.speaker or "" for statement in said}
-    lasting = [
-        replace(s, text=timeless(s.text), reply=timeless(s.text)) if s.date else s for s in said
-    ]
+    lasting = list(map(_lasting, said))
     wanted = [w for each in lasting for w in _about(each, speakers, so_far, effort)]
     wanted += [w for each in said if not so_far for w in _of_date(each)]
     asked: dict[str, Asked] = {}
@@ -83,6 +85,15 @@ def interview(
     return list(asked.values())
 
 
+def _lasting(statement: Statement) -> Statement:
+    """What has happened stays true without its "yesterday", which its date's drills keep."""
+    if not (statement.date and _PAST.search(statement.text)) or _NEGATION.search(statement.text):
+        return statement
+    if _ONGOING.search(statement.text):
+        return statement
+    return replace(statement, text=timeless(statement.text), reply=timeless(statement.text))
+
+
 def _keys(statement: Statement, speakers: set[str]) -> list[str]:
     """Its phrases that could be an answer, the most telling first."""
     unnamed = re.sub(rf"\b{re.escape(statement.speaker or '')}('s)?\b", "|", statement.text)
@@ -105,7 +116,8 @@ def _of_date(statement: Statement) -> Iterator[_Wanted]:
     name, text = statement.speaker or "", statement.text
     done = re.match(rf"{re.escape(name)} (and others |also )?([\w']+)", text)
     happened = is_timed(text) or (done and _PAST.fullmatch(done[2]) and not _STATE.search(text))
-    if happened and statement.date and (timed := dated(text, statement.date)):
+    denied = _NEGATION.search(text.partition(",")[0])
+    if happened and not denied and statement.date and (timed := dated(text, statement.date)):
         event, date = timed
         shown = f"{' '.join(event.split()).strip(' ,.')} on {date}."
         for opening in islice(

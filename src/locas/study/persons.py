@@ -6,7 +6,7 @@ _THIRD = {
     "i'm": "{} is", "i am": "{} is", "i've": "{} has", "i have": "{} has", "i'll": "{} will",
     "i'd": "{} would", "i": "{}", "me": "{}", "myself": "{}", "my": "{}'s", "mine": "{}'s",
     "we": "{} and others", "our": "{}'s", "we're": "{} and others are",
-    "we've": "{} and others have", "we'll": "{} and others will",
+    "us": "{} and others", "we've": "{} and others have", "we'll": "{} and others will",
 }  # fmt: skip
 _AGAIN = {
     "i'm": "they're", "i am": "they are", "i was": "they were", "i've": "they've",
@@ -31,9 +31,10 @@ _PRESENT = re.compile(
 _ENDINGS = {"do": "does", "go": "goes", "try": "tries", "study": "studies", "don't": "doesn't"}
 
 _UNSAID = {  # the subject that chat leaves out, by how a remark starts
-    "I": r"(?i:(?:even |just |also )?(?:[a-z]{2,}(?<!e)ed (?:an?|the|my|some|up|out|to|\w+ing)|"
-    r"(?:lost|got|had|made|went|took|found|saw|met|bought|won|ran|spent|wrote|built)(?! me )) )",
-    "I'm": r"Gonna |Still \w+ing |[A-Z]\w+ing (?:up |on )?(?:\w+ )?\w+$|Working on |Finishing up ",
+    "I": r"(?i:(?:even |just |also )?(?:(?:[a-z]{2,}(?<!e)ed|lost|got|had|made|took|found|saw|met|"
+    r"bought|won|ran|spent|wrote|built) (?:an?|the|my|some|up|out|that)|started|went|tried) )",
+    "I'm": r"Gonna |Still \w+ing |(?:Working on|Finishing up|Researching|Planning to) "
+    r"(?!.*\b(?:is|was|has|can)\b)",
     "I've": r"Been \w+ing ",
 }
 
@@ -57,11 +58,17 @@ def as_named(text: str, name: str) -> str:
 
 
 def as_told(text: str, name: str) -> str:
-    """With the name once, and then "they": a small model that repeats a name is apt to loop."""
+    """After the name, "they", unless that could be others: a small model that repeats a name is
+    apt to loop."""
     first = _pattern(_THIRD).search(text)
     if not first:
-        return swapped(text, _AGAIN)
-    rest = _pattern(_AGAIN).sub(lambda m: _form(m, _AGAIN), text[first.end() :])
+        return as_named(text, name)
+    rest = text[first.end() :]
+    if first[0].lower() in ("my", "our") and (own := re.search(r"\bI\b", rest)):
+        return as_named(text[: first.end() + own.start()], name) + as_told(
+            rest[own.start() :], name
+        )
+    rest = _pattern(_AGAIN).sub(lambda match: _form(match, _AGAIN), rest)
     if first[0] in "Ii":
         rest = _PRESENT.sub(lambda m: m[1] + _singular(m[2]), rest)
     return as_named(text[: first.end()], name) + rest

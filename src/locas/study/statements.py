@@ -9,7 +9,7 @@ from locas.sources.excerpts import Excerpt
 from locas.sources.turns import ASSISTANT, USER
 from locas.sources.words import content_words, sentences
 from locas.study import persons
-from locas.study.chatter import is_praise, remarks, telling
+from locas.study.chatter import is_for_another, is_praise, is_specific, remarks, telling
 
 # The user is the one who will later ask, and so is "I" in a question and "you" in a reply.
 _STAND_IN = "Robin"  # for the user, since questions are best written about someone with a name
@@ -63,13 +63,14 @@ def statements(excerpt: Excerpt) -> list[Statement]:
 def _in_dialogue(
     turns: Sequence[tuple[str, str]], date: datetime.date | None
 ) -> Iterator[Statement]:
-    speakers, question = {speaker for speaker, _ in turns} - {USER, ASSISTANT}, ""
+    speakers, asker, asked = {speaker for speaker, _ in turns} - {USER, ASSISTANT}, "", ""
     for speaker, turn in turns:
         if speaker == USER:
             yield from _by_user(turn, date)
         elif speaker != ASSISTANT:  # whose guesses are not facts
-            yield from _by_another(speaker, turn, question, speakers, date)
-        question = next(filter(_asks, reversed(sentences(turn))), "")
+            answering = speaker != asker and not is_for_another(asked, speaker, speakers)
+            yield from _by_another(speaker, turn, asked if answering else "", speakers, date)
+        asker, asked = speaker, next(filter(_asks, reversed(sentences(turn))), "")
 
 
 def _by_user(turn: str, date: datetime.date | None) -> Iterator[Statement]:
@@ -110,9 +111,10 @@ def _by_another(
 def _fewest(remark: str, own: bool, answers: bool, begun: bool) -> int:
     """The telling words that make a remark worth study. Until a speaker comes to themselves or
     to a question, their turn is mostly comment on the one before."""
-    if own and len(remark.split()) <= 4:  # as in "I love kayaks"
+    length = len(remark.split())
+    if (own and length <= 4) or (answers and length <= 2):  # "I love kayaks", or a bare answer
         return 1
-    if own or answers or re.search(r"\d|(?<=[a-z] )[A-Z]", remark):
+    if own or answers or is_specific(remark):
         return 2
     return 3 if begun else 5
 
@@ -133,7 +135,7 @@ def _joined(parts: Sequence[str]) -> list[str]:
 
 
 def _stopped(text: str) -> str:
-    return text if text.endswith(('."', '!"')) else f"{text}."
+    return text if text.endswith(('."', '!"', "。", "！")) else f"{text}."
 
 
 def _asks(sentence: str) -> bool:

@@ -1,4 +1,4 @@
-"""Writes an excerpt's drills. A reply is always the source's own words, and so can't be false."""
+"""Writes an excerpt's drills. A reply is always taken from the source, and never from a model."""
 
 import random
 import re
