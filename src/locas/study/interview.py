@@ -32,10 +32,10 @@ _OPENINGS = ("What {} {}", "What kind of", "Why {} {}", "How {} {}")
 
 @dataclass(frozen=True)
 class Asked:
-    statement: Statement
     question: str
     reply: str
     key: str
+    replaces: bool = False  # one of the helper's, which was left out
 
 
 @dataclass(frozen=True)
@@ -60,29 +60,31 @@ def interview(
     wanted = [w for each in lasting for w in _about(each, speakers, so_far, effort)]
     wanted += [w for each in said if not so_far for w in _of_date(each)]
     asked: dict[str, Asked] = {}
-
-    def add(each: _Wanted, question: str) -> None:
-        keys = [each.key, *([] if each.dated else _keys(each.statement, speakers))]
-        key = next((key for key in keys if not contains(question, key)), each.key)
-        reply = each.key if each.dated else each.statement.reply
-        asked.setdefault(question, Asked(each.statement, question, reply, key))
-
-    for again in (False, True) if helper else ():
-        assert helper
-        tried, wanted = wanted, []
-        made = helper.completed([(w.text, w.key, w.opening) for w in tried], sampled=again)
-        for each, question in zip(tried, made, strict=True):
-            if question not in asked and _fair(question, each, speakers):
-                add(each, question)
-            else:
-                wanted.append(each)
+    for again in (False, True):
+        if helper and wanted:
+            made = helper.completed([(w.text, w.key, w.opening) for w in wanted], sampled=again)
+            tried, wanted = wanted, []
+            for each, question in zip(tried, made, strict=True):
+                if question not in asked and _picks_out(question, each, speakers):
+                    asked[question] = _answered(question, each, speakers)
+                else:
+                    wanted.append(each)
     for each in wanted:
-        add(each, _by_rule(each, speakers, draw))
+        made_up = _answered(_by_rule(each, speakers, draw), each, speakers)
+        asked.setdefault(made_up.question, replace(made_up, replaces=helper is not None))
     for statement in lasting:
         if not so_far and len(telling(statement.prompted, speakers)) > 1:
             key = next(iter(_keys(statement, speakers)), statement.reply)
-            asked[statement.prompted] = Asked(statement, statement.prompted, statement.reply, key)
+            asked[statement.prompted] = Asked(statement.prompted, statement.reply, key)
     return list(asked.values())
+
+
+def _answered(question: str, wanted: _Wanted, speakers: set[str]) -> Asked:
+    if wanted.dated:
+        return Asked(question, wanted.key, wanted.key)
+    keys = [wanted.key, *_keys(wanted.statement, speakers)]
+    key = next((key for key in keys if not contains(question, key)), wanted.key)
+    return Asked(question, wanted.statement.reply, key)
 
 
 def _lasting(statement: Statement) -> Statement:
@@ -126,17 +128,16 @@ def _of_date(statement: Statement) -> Iterator[_Wanted]:
             yield _Wanted(statement, shown, date, opening, dated=True)
 
 
-def _fair(question: str, wanted: _Wanted, speakers: set[str]) -> bool:
-    """Whether it is about what was said, picks that out, and leaves something to answer."""
-    asked, known = {word[:5] for word in telling(question, speakers)}, stems(wanted.text)
+def _picks_out(question: str, wanted: _Wanted, speakers: set[str]) -> bool:
+    """Whether it is about what was said, and leaves something to answer. Only a date answers
+    "When", or the model would not know which kind of reply to give."""
+    asked, said = ({w[:5] for w in telling(t, speakers)} for t in (question, wanted.statement.text))
+    unanswered = not re.search(r"\d{4}", question) if wanted.dated else bool(said - asked)
     return (
         question.endswith("?")
-        and 2 * len(asked & known) >= max(1, len(asked))
         and question.startswith("When") == wanted.dated
-        and not (wanted.dated and re.search(r"\d{4}", question))
-        and (
-            wanted.dated or bool({w[:5] for w in telling(wanted.statement.text, speakers)} - asked)
-        )
+        and 2 * len(asked & stems(wanted.text)) >= max(1, len(asked))
+        and unanswered
     )
 
 

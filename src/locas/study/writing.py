@@ -91,15 +91,13 @@ class Writer:
             return []
         helper = self._helper if self._helper.can_read(excerpt.text) else None
         asked = interview(said, helper, so_far, effort, draw)
-        return [
-            Drill(
-                _chat(a.question),
-                _clause(a.reply, a.key),
-                a.key,
-                n % HELD_OUT == 0 and a.reply != a.key,
-            )
-            for n, a in enumerate(asked, draw.randrange(HELD_OUT))
-        ]
+        self.rejected += sum(each.replaces for each in asked)
+        drills = []
+        for number, each in enumerate(asked, draw.randrange(HELD_OUT)):
+            held_out = number % HELD_OUT == 0 and each.reply != each.key
+            reply = _clause(each.reply, each.key)
+            drills.append(Drill(_chat(each.question), reply, each.key, held_out))
+        return drills
 
     def _from_helper(
         self, excerpt: Excerpt, wanted: Sequence[tuple[Statement, str, int]]
