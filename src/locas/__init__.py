@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from locas.study.rehearsal import StudyProgress
     from locas.study.session import StudyReport
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "Answer",
     "Architecture",
