@@ -13,7 +13,7 @@ from locas.backbone import attention, cpu_matmul
 from locas.backbone.architectures import BUILT_IN, activation_of, architecture_of, unsupported
 from locas.backbone.attention import AttentionContext, AttentionGrad
 from locas.backbone.checkpointing import checkpoint_ffns
-from locas.backbone.devices import dtype_name, free_bytes
+from locas.backbone.devices import dtype_name, free_bytes, without_cudnn_attention
 from locas.backbone.ffn import AdapterHook, Ffn, find_ffns
 from locas.backbone.fingerprint import fingerprint
 from locas.backbone.head import Head
@@ -283,7 +283,7 @@ class Backbone:
         try:
             config._attn_implementation = attention.NAME
             set_training(False)
-            with cpu_matmul.rerouted(self._linears):
+            with cpu_matmul.rerouted(self._linears), without_cudnn_attention():
                 yield
         finally:
             config._attn_implementation = implementation

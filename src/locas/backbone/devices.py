@@ -1,10 +1,12 @@
 """Chooses the device, and the fastest dtype that is safe on it."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from locas.errors import LocasError
 
@@ -13,6 +15,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 # Formats of the frozen linear layers. All other weights keep the default dtype.
 QUANTISED = INT8, NF4 = ("int8", "nf4")
 SPREAD = "auto"  # the device name that shards a model over all GPUs
+_SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def choose_device(wanted: str | torch.device | None) -> torch.device:
@@ -68,6 +71,20 @@ def synchronise(device: torch.device) -> None:
     """Wait for the device's queued work, so that a clock can be read."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Exclude cuDNN's attention kernel, which torch prefers on an H100.
+
+    cuDNN builds a plan for each new shape, and each generated token has a new shape. torch's flags
+    are shared by all threads, so a block that finds cuDNN excluded already restores nothing.
+    """
+    if not torch.backends.cuda.cudnn_sdp_enabled():
+        yield
+        return
+    with sdpa_kernel(_SDPA_BACKENDS):
+        yield
 
 
 def _count(kind: str) -> int:

@@ -1,4 +1,4 @@
-"""Reference losses and timings from stock transformers, which use none of Locas's code."""
+"""Reference losses and timings from stock transformers, which share only Locas's SDPA kernels."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from locas.backbone.devices import without_cudnn_attention
 
+
+@without_cudnn_attention()
 def tail_losses(model: nn.Module, tokens: Tensor, scored: int) -> Tensor:
     """The loss of each of the last `scored` of `tokens`, from one forward pass."""
     logits = model(input_ids=tokens[None, :-1], logits_to_keep=scored, use_cache=False).logits[0]
@@ -35,6 +38,7 @@ def piecewise_losses(model: nn.Module, ids: Tensor, window: int) -> Tensor:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def stock_pass(model: nn.Module, ids: Tensor, window: int) -> None:
     """The unit of time: a forward pass, to the logits, over pieces of the window's size."""
     for piece in ids.split(window):
