@@ -8,8 +8,9 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile
 from locas.atomic import whole_file
 from locas.errors import LocasError
 from locas.scratch import scratch_folder
+from locas.store import CATALOGUE
 from locas.store.checking import CheckWeights, catalogue_problems, damaged_versions
-from locas.store.memory_dir import CATALOGUE, MemoryDir
+from locas.store.memory_dir import MemoryDir
 from locas.store.store import Store
 
 _PART = re.compile(rf"{re.escape(CATALOGUE)}|weights-\d{{1,18}}\.locas")

@@ -11,12 +11,11 @@ from typing import Any
 
 from locas.atomic import lock, write_whole
 from locas.errors import LocasError, StorageError
-from locas.store import erasure, snapshots
+from locas.store import CATALOGUE, erasure, snapshots
 from locas.store.catalogue import Catalogue, Source
 from locas.store.database import Database
 from locas.store.history import ORIGIN, Change, History, Summary, Version
 
-CATALOGUE = "catalogue.sqlite"
 WORKSHOP = "workshop"  # the subfolder for the staging copy of a forget or rebuild
 
 

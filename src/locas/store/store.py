@@ -15,11 +15,13 @@ import platformdirs
 from locas import scratch
 from locas.atomic import PRIVATE_FOLDER, lock, make_private, replace, sync_folder
 from locas.errors import BusyError, LocasError, StorageError
-from locas.store.history import Summary
-from locas.store.memory_dir import CATALOGUE, MemoryDir
+from locas.store import CATALOGUE
 
 if TYPE_CHECKING:
     from filelock import AcquireReturnProxy, BaseFileLock
+
+    from locas.store.history import Summary
+    from locas.store.memory_dir import MemoryDir
 
 _PRIVATE = ("memories", "locks", "keys.json", "results", "bench")
 _GIVE_WAY_SECONDS = 60.0  # the longest wait for a background writer to stop
@@ -43,14 +45,14 @@ class Store:
     def exists(self, name: str) -> bool:
         return (self._path(name) / CATALOGUE).exists()
 
-    def folder(self, name: str) -> MemoryDir:
+    def folder(self, name: str) -> "MemoryDir":
         if not self.exists(name):
             raise LocasError(
                 f"There is no memory named {name}. `locas list` shows those there are, "
                 f"and `locas read {name} FILE` starts one."
             )
         make_private(self._memories)
-        return MemoryDir(self._path(name), _calls.get(self._path(name), ""))
+        return _memory_dir(self._path(name), _calls.get(self._path(name), ""))
 
     def has_work(self, name: str) -> bool:
         """Whether a source is waiting to be learned, or a forget to be finished. A damaged or
@@ -126,15 +128,15 @@ class Store:
     def _lock_path(self, name: str, suffix: str) -> Path:
         return self.path / "locks" / f"{self._path(name).name}.{suffix}"
 
-    def create(self, name: str, weights: bytes, summary: Summary) -> None:
+    def create(self, name: str, weights: bytes, summary: "Summary") -> None:
         with self.creating(name, weights, summary):
             pass
 
     @contextmanager
-    def creating(self, name: str, weights: bytes, summary: Summary) -> Iterator[MemoryDir]:
+    def creating(self, name: str, weights: bytes, summary: "Summary") -> Iterator["MemoryDir"]:
         """Yield a new memory's folder. The memory exists only if the block succeeds."""
         with self.building(name) as path:
-            folder = MemoryDir(path, _calls[self._path(name)])
+            folder = _memory_dir(path, _calls[self._path(name)])
             folder.initialise(weights, summary)
             yield folder
 
@@ -191,3 +193,9 @@ class Store:
                 "and '.', and start with a letter or digit."
             )
         return self._memories / name
+
+
+def _memory_dir(path: Path, call: str) -> "MemoryDir":
+    from locas.store.memory_dir import MemoryDir  # here, since `locas ask` starts faster without it
+
+    return MemoryDir(path, call)
