@@ -35,11 +35,14 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def peak_ram_gb() -> float | None:
-    """This process's peak resident memory. Linux's getrusage would count its parent's too."""
-    if kilobytes := _proc_field("self/status", "VmHWM"):
+def peak_ram_gb(pid: int | None = None) -> float | None:
+    """The peak resident memory of this process, or on Linux of another.
+
+    Linux's getrusage would count the parent's too.
+    """
+    if kilobytes := _proc_field(f"{pid or 'self'}/status", "VmHWM"):
         return int(kilobytes.split()[0]) * 1024 / 1e9
-    if sys.platform == "darwin":
+    if sys.platform == "darwin" and pid is None:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9

@@ -5,7 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from statistics import fmean
+from statistics import fmean, median
 from typing import TypedDict
 
 from locas.evals.data import squad
@@ -139,3 +139,13 @@ def best_constant(questions: Sequence[Question]) -> str:
         if score(longer) <= score(built):
             return max([built, *golds], key=score)
         built = longer
+
+
+def median_range(values: Sequence[float]) -> dict[str, float]:
+    """The summary of a repeated measurement."""
+    return {"median": median(values), "low": min(values), "high": max(values)}
+
+
+def ratio_range(numerators: Sequence[float], denominators: Sequence[float]) -> dict[str, float]:
+    """The median and range of the ratios of measurements that were taken in pairs."""
+    return median_range([a / b for a, b in zip(numerators, denominators, strict=True)])

@@ -57,10 +57,13 @@ class EvalOptions:
     ray: str | None = None
 
     def load_backbone(self) -> Backbone:
+        """With no dtype, the weights are plain floats, because baselines train through them."""
         from locas.backbone.backbone import Backbone
+        from locas.backbone.devices import choose_device, choose_dtype
         from locas.backbone.loading import load_pretrained
 
-        return Backbone(*load_pretrained(self.model, self.device, self.dtype))
+        dtype = self.dtype or choose_dtype(None, choose_device(self.device))
+        return Backbone(*load_pretrained(self.model, self.device, dtype))
 
     @contextmanager
     def context(self) -> Iterator[EvalContext]:

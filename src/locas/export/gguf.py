@@ -46,6 +46,11 @@ def export_model(backbone: Backbone, memory: Memory, path: Path) -> Export:
     return Export(file, command)
 
 
+def write_backbone(backbone: Backbone, path: Path) -> None:
+    """Write the backbone alone, with no memory and no padding."""
+    _write(backbone, path, zero_padded(backbone, backbone.ffn_width))
+
+
 def _serve_command(backbone: Backbone, model: Path, *options: str) -> str:
     """A base model goes on to invent the next question, so its answer ends with the line."""
     stop = [] if backbone.tokens.has_chat_template else ["--reverse-prompt", r"\n"]

@@ -52,6 +52,14 @@ def figure(value: float | None, style: str, unit: str = "") -> str:
     return "" if value is None else f"{value:{style}}{unit}"
 
 
+def ranged(summary: dict[str, float] | None, style: str, unit: str = "") -> str:
+    """Format a `metrics.median_range` as `median [low, high]`, or one measurement alone."""
+    if summary is None:
+        return ""
+    median, low, high = (f"{summary[key]:{style}}" for key in ("median", "low", "high"))
+    return median + unit + (f" [{low}, {high}]" if summary["low"] < summary["high"] else "")
+
+
 def interval(difference: dict[str, Any] | None, digits: int) -> str:
     """Format a `metrics.Difference` as `+mean [low, high]`."""
     if difference is None:

@@ -1,27 +1,28 @@
-"""`locas bench`: the gain, time and RAM of reading with no memory, Locas and Temp-LoRA."""
+"""`locas bench`: reading beside Temp-LoRA, generation beside llama.cpp, and the roofline."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import click
+from click.core import ParameterSource
 
 from locas.errors import LocasError, require_extra
 from locas.evals.options import TEMP_LORA
-from locas.evals.report.tables import Result, Table, figure
+from locas.evals.report.tables import Result
 from locas.evals.spec import EvalOptions, EvalSpec
+from locas.evals.tasks.bench_tables import tables
 
 _PRESETS = {"locas": "default", "locas-fast": "fast", "locas-paper": "paper"}
 _METHODS = [*_PRESETS, TEMP_LORA]
 _WORK = ["reading", "generation", "study"]
-_COLUMNS = {  # header: key, format and unit
-    "Perplexity": ("perplexity", ".3f", ""),
-    "Gain": ("gain", ".4f", ""),
-    "Afterwards": ("gain_afterwards", ".4f", ""),
-    "Seconds": ("seconds", ".1f", ""),
-    "vs stock": ("time_over_stock", ".2f", "x"),
-    "Parameters": ("parameters", ",", ""),
-    "Peak RAM": ("peak_ram_gb", ".2f", " GB"),
+_GENERATION_REPEATS = 3
+_NEEDS = {
+    "--work": "--roofline",
+    "--compile": "--roofline",
+    "--memory": "--generation",
+    "--repeats": "--generation",
 }
+_IGNORES = {"--generation": {"--roofline", "--method", "--lora-lr", "--max-tokens", "--window"}}
 
 
 def run(
@@ -33,79 +34,68 @@ def run(
     roofline: bool,
     work: Sequence[str],
     compile: bool,
+    generation: bool,
+    memory: str | None,
+    repeats: int | None,
     threads: int | None,
     encoding: str | None,
 ) -> Result:
-    """Compare Locas with no memory and with Temp-LoRA.
+    """Compare reading with Temp-LoRA, or generation with llama.cpp.
 
     Each method runs in a process of its own, on the same tokens. The baselines' losses are
     cached, and times are always measured afresh, on the first 4,096 tokens.
     """
     presets = {name: preset for name, preset in _PRESETS.items() if name in (methods or _METHODS)}
-    with_lora = TEMP_LORA in (methods or _METHODS) and not roofline
-    if (work or compile) and not roofline:
-        raise LocasError(f"--{'work' if work else 'compile'} is an option of --roofline. Add that.")
+    with_lora = TEMP_LORA in (methods or _METHODS) and not (roofline or generation)
+    given = _given_flags()
+    _check_flags(given)
     if with_lora:
         require_extra("Temp-LoRA", "bench", "peft")
     log = partial(click.echo, err=True)  # a spinner would take CPU time from the measurements
     with shared.one_text(file, encoding, "bench") as text:
-        from locas.evals.roofline import measure
-        from locas.evals.tasks.bench_runs import compare, prepare
+        if generation:
+            from locas.evals.tasks import bench_generation
 
-        if roofline:
+            rounds = repeats or _GENERATION_REPEATS
+            found = bench_generation.measure(
+                text, shared, memory, "--model" in given, rounds, threads, log
+            )
+        elif roofline:
+            from locas.evals.roofline import measure
+
             preset = next(iter(presets.values()), "default")
             found = measure(text, shared, max_tokens, threads, preset, work or _WORK, compile, log)
         else:
+            from locas.evals.tasks.bench_runs import compare, prepare
+
             setup = prepare(text, shared, max_tokens, threads)
             found = compare(setup, presets, with_lora, lora_lr, log)
     return {"eval": "bench", **found}
 
 
-def _tables(result: Result) -> Iterator[Table]:
-    yield _roofline_table(result) if "gflops" in result else _methods_table(result)
+def _given_flags() -> set[str]:
+    """The long names of the options that are on the command line."""
+    context = click.get_current_context()
+    return {
+        option.opts[-1]
+        for option in context.command.params
+        if context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE
+    }
 
 
-def _methods_table(result: Result) -> Table:
-    rate = result["lora_learning_rate"]
-    return Table(
-        f"{result['tokens']:,} tokens read, the first {result['timed_tokens']:,} timed, "
-        f"and {result['tokens_afterwards']:,} scored afterwards",
-        ["Method", *_COLUMNS],
-        [
-            [
-                row["method"],
-                *(figure(row[key] or None, *style) for key, *style in _COLUMNS.values()),
-            ]
-            for row in result["rows"]
-        ],
-        "Gain is ln(perplexity with learning off / with it on).\n"
-        f"Stock transformers, recomputing the window, gives {result['recomputed_perplexity']:.3f}."
-        + (f"\nTemp-LoRA's learning rate is {rate:g}." if rate else ""),
-    )
-
-
-def _roofline_table(result: Result) -> Table:
-    return Table(
-        f"{result['gflops']:,.0f} GFLOP/s in one large matrix product",
-        ["Work", "Tokens", "GFLOP needed", "Seconds at the limit", "Seconds taken", "Share"],
-        [
-            [
-                row["work"],
-                f"{row['tokens']:,}",
-                f"{row['gflop']:,.0f}",
-                f"{row['gflop'] / result['gflops']:.2f}",
-                f"{row['seconds']:.2f}",
-                f"{row['share']:.0%}",
-            ]
-            for row in result["rows"]
-        ],
-        figure(result["peak_ram_gb"], ".2f", " GB of RAM at the peak."),
-    )
+def _check_flags(given: set[str]) -> None:
+    """Refuse an option that the chosen benchmark would ignore."""
+    for flag, needed in _NEEDS.items():
+        if flag in given and needed not in given:
+            raise LocasError(f"{flag} is an option of {needed}. Add that.")
+    for mode, unused in _IGNORES.items():
+        if mode in given and (extra := sorted(given & unused)):
+            raise LocasError(f"{mode} doesn't take {extra[0]}. Leave one of them out.")
 
 
 SPEC = EvalSpec(
     name="bench",
-    title="The cost of reading",
+    title="Speed and RAM",
     options=[
         click.argument("file"),
         click.option(
@@ -135,11 +125,26 @@ SPEC = EvalSpec(
         ),
         "compiled",
         click.option(
+            "--generation",
+            is_flag=True,
+            help="Instead, time prompts, replies and a chat, beside llama.cpp if it is on PATH.",
+        ),
+        click.option(
+            "--memory",
+            metavar="NAME",
+            help="With --generation: a stored memory. Default: one that reads the start of FILE.",
+        ),
+        click.option(
+            "--repeats",
+            type=click.IntRange(min=1),
+            help=f"Rounds to time. Default: {_GENERATION_REPEATS} with --generation.",
+        ),
+        click.option(
             "--threads", type=click.IntRange(min=1), help="CPU threads. Default: torch's choice."
         ),
         "encoding",
     ],
     run=run,
-    tables=_tables,
+    tables=tables,
     top_level=True,
 )

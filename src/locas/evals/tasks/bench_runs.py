@@ -1,9 +1,7 @@
 """Runs `locas bench`. Each method gets a new process, so that its peak RAM is its own."""
 
 import math
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
@@ -14,13 +12,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from locas.backbone.backbone import Backbone
 from locas.backbone.loading import load_pretrained
-from locas.errors import LocasError
 from locas.evals import machine
 from locas.evals.baselines.hf_reference import piecewise_losses, recomputed_losses, stock_pass
 from locas.evals.cache import cached
 from locas.evals.context import environment_key, token_ids
 from locas.evals.methods import LORA_RANK, DivergedError, LoraSettings, Method, reader_for
 from locas.evals.options import TEMP_LORA
+from locas.evals.processes import new_process
 from locas.evals.spec import EvalOptions
 from locas.loaders.files import TextFile
 from locas.recipe import PRESETS
@@ -188,14 +186,9 @@ def _row(method: str, on: Run, off: Run | None, stock: Run) -> dict[str, Any]:
 
 
 def _in_new_process(function: Callable[..., Run], *arguments: Any) -> Run:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            return process.submit(function, *arguments).result()
-        except BrokenExecutor as error:
-            raise LocasError(
-                "A benchmark process was killed, most likely for want of RAM. "
-                "Try a smaller --window or model."
-            ) from error
+    with new_process() as call:
+        done: Run = call(function, *arguments)
+    return done
 
 
 def run_stock(setup: Setup) -> Run:
