@@ -55,9 +55,9 @@ def test_a_steps_gradients_are_autograds_of_the_documented_loss(variant, monkeyp
     _, batch = next(BatchSampler(backbone, DRILLS, 0, CONFIG).batches(reference))
     trainer, seen = Trainer(backbone, memory, reference, 0, CONFIG), []
     direction = trainer._direction
-    monkeypatch.setattr(trainer, "_direction", lambda *both: seen.extend(both) or direction(*both))
+    monkeypatch.setattr(trainer, "_direction", lambda *args: seen.extend(args) or direction(*args))
     trainer.step(batch, lr_scale=0)
-    data, penalty = seen
+    data, penalty, _ = seen
 
     memory.unstack(weights.requires_grad_())
     of_replies, of_kl, of_penalty = (

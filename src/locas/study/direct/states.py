@@ -10,6 +10,7 @@ from torch import Tensor
 
 from locas.backbone.backbone import Backbone
 from locas.backbone.blocks import PREFIX
+from locas.backbone.buckets import pad_pieces
 from locas.backbone.shared_prefix import SharedPrefixBatch, common_prefix_length
 from locas.generate.prompts import prompt_for, reply_for
 from locas.generate.turns import find_probe
@@ -94,17 +95,18 @@ class Runner:
             probes = [each.probe - shared for each in batch]
             rows = torch.tensor(lengths[:-1]).cumsum(0) + torch.tensor(probes)
             own = {layer: v if v.ndim == 1 else v[start:stop] for layer, v in added.items()}
-            run = partial(self.new_batch().run, pieces)
+            run = partial(self.new_batch().run, pad_pieces(pieces, self.backbone.device))
             inputs = self.capture(run, rows.to(self.backbone.device), own, max(layers) + 1)
             stacked = torch.stack([inputs[layer] for layer in layers]).float()
-            yield from zip(stacked.split(lengths, dim=1)[1:], probes, strict=True)
+            yield from zip(stacked[:, : sum(lengths)].split(lengths, 1)[1:], probes, strict=True)
 
     def text_states(self, texts: Sequence[list[int]], depth: int) -> Tensor:
         """The FFN inputs of the first `depth` layers on raw texts: (depth, tokens, hidden)."""
         parts = []
         for start, stop in self._batches([len(text) for text in texts]):
-            run = partial(self.new_batch().run, dict(enumerate(texts[start:stop])))
-            parts.append(torch.stack(self.capture(run, torch.empty(0), {}, depth)).float())
+            pieces = pad_pieces(dict(enumerate(texts[start:stop])), self.backbone.device)
+            inputs = self.capture(partial(self.new_batch().run, pieces), torch.empty(0), {}, depth)
+            parts.append(torch.stack(inputs).float()[:, : sum(map(len, texts[start:stop]))])
         return torch.cat(parts, dim=1)
 
     def new_batch(self) -> SharedPrefixBatch:

@@ -9,8 +9,9 @@ from itertools import groupby, islice
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
+from locas.backbone.buckets import bucket, power_of_two
 from locas.backbone.sublayers import unembedding
 from locas.memory.direct import FLOAT16_NORM, Circuit, Statements, Tensors, quantise
 from locas.study.config import DirectConfig
@@ -158,13 +159,18 @@ class Writer:
         The keys U are the ridge regression of one-hot next tokens Y on the whitened states X W:
         U = W (X W)^T (X W W^T X^T + ridge * n * I)^-1 Y.
         """
-        tokens, index = torch.tensor(reply, device=states.device).unique(return_inverse=True)
-        x, index = states.flatten(0, 1), index.repeat(len(states))
-        white, identity = x @ self.statistics.readout_whitener, torch.eye(len(x), device=x.device)
-        targets = (index[:, None] == torch.arange(len(tokens), device=x.device)).float()
-        dual = torch.linalg.solve(white @ white.T + self.config.ridge * len(x) * identity, targets)
+        tokens, index = torch.tensor(reply).unique(return_inverse=True)
+        index, device = index.repeat(len(states)), states.device
+        n, rows = len(index), power_of_two(len(index), device)
+        x = states.new_zeros(rows, states.shape[2])  # rows of zeros add nothing to the regression
+        x[:n] = states.flatten(0, 1)
+        columns = torch.arange(power_of_two(len(tokens), device))
+        targets = (pad(index, (0, rows - n), value=-1)[:, None] == columns).to(x)
+        white, identity = x @ self.statistics.readout_whitener, torch.eye(rows, device=device)
+        dual = torch.linalg.solve(white @ white.T + self.config.ridge * n * identity, targets)
         keys = dual.T @ white @ self.statistics.readout_whitener.T
-        return tokens, keys / ((x @ keys.T * targets).sum(0) / targets.sum(0))[:, None]
+        keys = keys / ((x @ keys.T * targets).sum(0) / targets.sum(0))[:, None]
+        return tokens.to(device), keys[: len(tokens)]
 
     def pushes(self, tokens: Tensor) -> Tensor:
         """Directions of the residual stream that raise these tokens' logits and few others.
@@ -175,7 +181,8 @@ class Writer:
         rows, white = unembedding(self.runner.backbone), self.statistics.push_whitener
         rows -= rows.mean(0)
         config, pushes = self.config, []
-        for chunk in tokens.split(_PUSH_BATCH):
+        for own in tokens.split(_PUSH_BATCH):
+            chunk = pad(own, (0, bucket(len(own), own.device) - len(own)))
             start, chosen = rows[chunk] @ white, chunk[:, None]
             push, ridge = start @ white.T, config.push_ridge * start.square().sum(1)[:, None, None]
             for _ in range(_PUSH_ROUNDS):
@@ -185,7 +192,7 @@ class Writer:
                 gram = rivals @ rivals.mT + ridge * torch.eye(rivals.shape[1], device=rows.device)
                 overlap = rivals.mT @ torch.linalg.solve(gram, rivals @ start[:, :, None])
                 push = (start - overlap[:, :, 0]) @ white.T
-            pushes.append(push / (push * rows[chunk]).sum(1, keepdim=True))
+            pushes.append((push / (push * rows[chunk]).sum(1, keepdim=True))[: len(own)])
         typical = rows[:: len(rows) // _PUSH_BATCH + 1] @ white
         lengths = (typical @ white.T).norm(dim=1) / typical.square().sum(1)
         return torch.cat(pushes) / float(lengths.median())

@@ -5,13 +5,14 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice
 
 import torch
 from torch import Tensor
 
 from locas.backbone.backbone import Backbone
 from locas.backbone.blocks import PREFIX
+from locas.backbone.buckets import pad_pieces, repeat_last
 from locas.backbone.shared_prefix import SharedPrefixBatch, common_prefix_length
 from locas.study.base import Example, tokenise_drill
 from locas.study.config import DEFAULTS, GradientConfig
@@ -39,30 +40,40 @@ class PackedBatch:
         pieces = {PREFIX: texts[0][:common], **{n: ids[common:] for n, ids in enumerate(texts)}}
         return pieces | {PREFIX - 1 - n: sample.ids for n, sample in enumerate(self.prose)}
 
+    @property
+    def tokens(self) -> int:
+        """The number of tokens in the pass, not counting any padding."""
+        return sum(map(len, self.pieces().values()))
+
     def run(self, backbone: Backbone) -> tuple[Tensor, Tensor, Tensor]:
         """Return the final hidden states, the loss's gradient at them, and each reply token's loss.
 
-        The first two are (tokens, hidden). The loss is the replies' summed cross-entropy, plus
-        `kl_weight` times the reference tokens' summed KL from the bare backbone.
+        The first two are (tokens, hidden), and may end in padding, whose gradient is zero. The loss
+        is the replies' summed cross-entropy, plus `kl_weight` times the reference tokens' summed KL
+        from the bare backbone.
         """
-        pieces = self.pieces()
-        hidden = SharedPrefixBatch(backbone, backbone.new_cache()).run(pieces)
-        rows = torch.arange(len(hidden), device=hidden.device)
-        _, *sequence_rows = rows.split([len(piece) for piece in pieces.values()])
-        replies = torch.cat(
-            [at[-len(e.reply) :] for at, e in zip(sequence_rows, self.examples, strict=False)]
-        )
-        targets = rows.new_tensor([token for each in self.examples for token in each.reply])
+        pieces, device, head = self.pieces(), backbone.device, backbone.head
+        hidden = SharedPrefixBatch(backbone, backbone.new_cache()).run(pad_pieces(pieces, device))
+        _, *ends = accumulate(map(len, pieces.values()))
+
+        def padded(values: list[int]) -> Tensor:
+            """A repeated row is given the same gradient again, which changes nothing."""
+            return torch.tensor(repeat_last(values, device), device=device)
+
+        def last_rows(counts: list[int], ends: list[int]) -> Tensor:
+            spans = (range(end - count, end) for count, end in zip(counts, ends, strict=False))
+            return padded([row for span in spans for row in span])
+
+        replies = last_rows([len(each.reply) for each in self.examples], ends)
+        targets = [token for each in self.examples for token in each.reply]
         gradient, states = torch.zeros_like(hidden), hidden.detach()
-        losses, gradient[replies] = backbone.head.losses_and_gradient(states[replies], targets)
-        if samples := [*self.chats, *self.prose]:
-            ends = zip(sequence_rows[len(self.examples) :], samples, strict=True)
-            regularised = torch.cat([at[-len(sample.states) :] for at, sample in ends])
-            bare = torch.cat([sample.states for sample in samples])
-            gradient[regularised] = self.kl_weight * backbone.head.divergence_gradient(
-                states[regularised], bare
-            )
-        return hidden, gradient, losses
+        losses, gradient[replies] = head.losses_and_gradient(states[replies], padded(targets))
+        if bare := [sample.states for sample in (*self.chats, *self.prose)]:
+            rows = last_rows([len(each) for each in bare], ends[len(self.examples) :])
+            repeated = bare[-1][-1:].expand(len(rows) - sum(map(len, bare)), -1)
+            divergence = head.divergence_gradient(states[rows], torch.cat([*bare, repeated]))
+            gradient[rows] = self.kl_weight * divergence
+        return hidden, gradient, losses[: len(targets)]
 
 
 class BatchSampler:

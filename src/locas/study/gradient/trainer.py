@@ -1,6 +1,7 @@
 """One step of gradient study: the loss's gradients, their preconditioning, and the update."""
 
 import copy
+import math
 from dataclasses import replace
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from locas.backbone.backbone import Backbone
 from locas.learn.gradients import Gradients, Tracer
-from locas.learn.loop import require_finite
+from locas.learn.loop import not_finite, require_finite
 from locas.learn.optimisers import damped_inverse, rms
 from locas.memory.slots import Memory
 from locas.study.config import DEFAULTS, GradientConfig
@@ -74,10 +75,10 @@ class Trainer:
             tracer = Tracer(slots, self._layers, frozen)
             with backbone.use_adapter(tracer):
                 hidden, gradient, losses = batch.run(backbone)
-            require_finite(losses)
-            step = self._direction(
-                tracer.gradients(hidden, gradient), self._penalty_gradients(slots)
-            )
+            if not math.isfinite(loss := sum(losses.tolist()) / len(losses)):
+                raise not_finite()
+            data = _without_padding(tracer.gradients(hidden, gradient), batch.tokens)
+            step = self._direction(data, self._penalty_gradients(slots), batch.tokens)
             lengths = config.key_lr * rms(trained)
             lengths[-1] = config.value_lr * self._residual_norms / slots.scales[:, None, None]
             lengths *= lr_scale * min(1, config.block_slots / memory.studied) ** 0.5
@@ -85,17 +86,21 @@ class Trainer:
             require_finite(factor)
             trained.addcmul_(step, factor, value=-1)
         self._memory.assign(memory)
-        return float(losses.mean())
+        return loss
 
-    def _direction(self, data: Gradients, penalty: Gradients) -> Tensor:
-        """The preconditioned gradient, in the shape of the stacked weights."""
+    def _direction(self, data: Gradients, penalty: Gradients, tokens: int) -> Tensor:
+        """The preconditioned gradient, in the shape of the stacked weights.
+
+        `tokens` counts the rows of `data` that are not padding.
+        """
         config, dtype, blocks = self._config, self._backbone.dtype, []
         gradient = data.weight_gradients().add_(penalty.weight_gradients())
         momentum = self._decayed_sum("momentum", gradient, config.momentum)
         keys = momentum[:-1] @ self._whitener
         g = data.grad_output / rms(data.grad_output).clamp_min(_TINY)
         g = g[:, :: config.output_stride].flatten(0, 1).float()
-        outputs = self._decayed_sum("outputs", g.T @ g, config.output_decay)
+        unpadded = tokens / data.grad_output.shape[1]  # padding lowered the RMS by its root
+        outputs = self._decayed_sum("outputs", (g.T @ g).mul_(unpadded), config.output_decay)
         outputs = damped_inverse(outputs, config.output_damping).to(dtype)
         activations = torch.cat([data.activations, penalty.activations], dim=1).float()
         for start in range(0, activations.shape[2], config.block_slots):
@@ -129,3 +134,9 @@ class Trainer:
             latest.add_(self._decayed_sums[name], alpha=decay)
         self._decayed_sums[name] = latest
         return latest
+
+
+def _without_padding(data: Gradients, tokens: int) -> Gradients:
+    """Zero the activations after the first `tokens` rows. Their gradients are zero already."""
+    padding = torch.arange(data.activations.shape[1], device=data.activations.device) >= tokens
+    return replace(data, activations=data.activations.masked_fill(padding[:, None], 0))
