@@ -7,16 +7,19 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import ray
 import tiny
 import torch
 from programs import free_port
 
 import locas
+from locas.cluster import workers
 from locas.learn.step import step
 
 PARTS = {
@@ -158,52 +161,45 @@ def test_a_cluster_job_carries_its_text_and_examples(cli, tiny_folder, by_rule, 
     assert [s["name"] for s in cli.json("show", "far.x")["sources"]] == ["x.txt", "own.jsonl"]
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    """The address of two nodes on loopback, with one worker each, and their processes.
-
-    Ray would swap 127.0.0.1 for the machine's outside address.
-    """
-    ray, port, nodes = str(Path(sys.executable).with_name("ray")), free_port(), []
-    shared = [
-        "--block",
-        "--num-cpus=1",
-        "--object-store-memory=100000000",
-        "--node-ip-address=127.0.0.2",
-        "--disable-usage-stats",
-    ]
-
-    def stop(node):
+@contextmanager
+def ray_node(*role, gpus=0):
+    """A node on loopback with one core. Ray would swap 127.0.0.1 for the outside address."""
+    command = [str(Path(sys.executable).with_name("ray")), "start", *role, "--block"]
+    command += ["--num-cpus=1", f"--num-gpus={gpus}", "--object-store-memory=100000000"]
+    command += ["--node-ip-address=127.0.0.2", "--disable-usage-stats"]
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    node = psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
+    try:
+        assert any("Ray runtime started" in line for line in node.stdout)
+        yield node
+    finally:
         for process in [*node.children(recursive=True), node]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The address of two nodes, with one worker each, and their processes."""
+    port = free_port()
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
-        head = [
-            "--head",
-            f"--port={port}",
-            "--include-dashboard=false",
-            f"--temp-dir={stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))}",
-        ]
-        for role in (head, [f"--address=127.0.0.2:{port}"]):
-            nodes.append(
-                psutil.Popen(
-                    [ray, "start", *role, *shared],
-                    stdout=subprocess.PIPE,
-                    text=True,
-                    env={**os.environ, "PYTHONUNBUFFERED": "1"},
-                )
-            )
-            stack.callback(stop, nodes[-1])
-            assert any("Ray runtime started" in line for line in nodes[-1].stdout)
-        yield f"127.0.0.2:{port}", nodes
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}"]
+        roles = head, [f"--address=127.0.0.2:{port}"]
+        yield f"127.0.0.2:{port}", [stack.enter_context(ray_node(*role)) for role in roles]
+
+
+def as_on_a_mac(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
 
 
 @pytest.mark.slow
 def test_on_ray_with_a_worker_killed_every_memory_equals_a_local_one(
-    cli, docs, tiny_folder, cluster
+    cli, docs, tiny_folder, cluster, monkeypatch
 ):
     address, nodes = cluster
     how = ["--each", "-m", tiny_folder, "--window", "128", "--dtype", "float32"]
@@ -213,7 +209,7 @@ def test_on_ray_with_a_worker_killed_every_memory_equals_a_local_one(
         while not killed and not ended.is_set():
             for process in nodes[1].children(recursive=True):
                 with suppress(psutil.Error):
-                    if not killed and "ray::_run" in " ".join(process.cmdline()):
+                    if not killed and "ray::_Worker.run" in " ".join(process.cmdline()):
                         process.send_signal(signal.SIGKILL)
                         killed.append(process)
             time.sleep(0.02)
@@ -223,7 +219,9 @@ def test_on_ray_with_a_worker_killed_every_memory_equals_a_local_one(
     cli("read", "local", docs, *how)
     threading.Thread(target=kill_one_at_work).start()
     try:
-        cli("read", "far", docs, *how, "--ray", address)
+        with monkeypatch.context() as patch:
+            as_on_a_mac(patch)
+            cli("read", "far", docs, *how, "--ray", address)
     finally:
         ended.set()
 
@@ -254,6 +252,7 @@ def test_an_eval_on_ray_equals_a_local_one(cli, story, tiny_folder, cluster, mon
     ]
     local = cli.json(*command)
     monkeypatch.setenv("LOCAS_HOME", "elsewhere")
+    as_on_a_mac(monkeypatch)
     monkeypatch.setattr(
         "locas.evals.methods._LoopReader.read", lambda *_: pytest.fail("The driver read")
     )
@@ -263,6 +262,55 @@ def test_an_eval_on_ray_equals_a_local_one(cli, story, tiny_folder, cluster, mon
         assert ours["checkpoints"][0]["perplexity"] == pytest.approx(
             theirs["checkpoints"][0]["perplexity"], rel=1e-4
         )
+
+
+@pytest.fixture
+def bare_workers(monkeypatch):
+    """Workers that load no backbone, and so need no real GPU."""
+
+    class Worker:
+        def __init__(self, *_):
+            pass
+
+        def start(self):
+            pass
+
+        def run(self, job):
+            return job()
+
+    monkeypatch.setattr(workers, "_Worker", Worker)
+
+
+def driver_on(device):
+    return SimpleNamespace(name="", device=torch.device(device), precision="", fingerprint="")
+
+
+@pytest.mark.slow
+def test_a_job_that_fails_or_keeps_killing_its_worker_ends_the_run(
+    cluster, bare_workers, monkeypatch
+):
+    monkeypatch.setattr(workers, "RETRIES", 1)
+    with workers.joined(cluster[0], driver_on("cpu")) as connection:
+        with pytest.raises(locas.LocasError, match="A worker failed: division by zero"):
+            list(connection.map([lambda: 1 / 0]))
+        with pytest.raises(locas.LocasError, match=r"A worker failed: .* died"):
+            list(connection.map([lambda: os._exit(1)]))
+
+
+@pytest.mark.slow
+def test_a_cuda_driver_needs_a_gpu_and_a_worker_holds_its_own_between_jobs(cluster, bare_workers):
+    def where():
+        return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    with workers.joined(cluster[0], driver_on("cuda")) as connection:
+        with pytest.raises(locas.LocasError, match="no node of the Ray cluster has one"):
+            list(connection.map([where]))
+        with ray_node(f"--address={cluster[0]}", gpus=1):  # Ray doesn't look for the GPU
+            found = dict(connection.map([where] * 3))
+            another_users = ray.remote(num_cpus=0, num_gpus=1)(where).remote()
+            assert not ray.wait([another_users], timeout=2)[0]
+            found[3] = dict(connection.map([where]))[0]
+    assert found == dict.fromkeys(range(4), (found[0][0], "0"))
 
 
 @pytest.mark.slow

@@ -129,6 +129,7 @@ def read(
         if not per_file and store.exists(name):  # a busy memory is reported before the model loads
             lock.enter_context(store.writing(name))
         with waiting("Loading the model"):
+            from locas.cluster.workers import driver_device
             from locas.learn.compiled import check_compilable
             from locas.learn.footprint import reading_footprint
             from locas.model.arguments import count_tokens, iso_date
@@ -136,7 +137,7 @@ def read(
             from locas.model.read import ReadOptions, load_for_reading, plan_files
             from locas.study.gradient import GradientStudy
 
-            date = iso_date(date)
+            date, device = iso_date(date), driver_device(device) if ray else device
             embedder = None if embedder is None else checked_embedder(embedder)
             backbone, new_recipe, recipes = load_for_reading(
                 list(groups), model, device, dtype, preset, width=width, kind=kind, write=write

@@ -61,9 +61,11 @@ class EvalOptions:
         from locas.backbone.backbone import Backbone
         from locas.backbone.devices import choose_device, choose_dtype
         from locas.backbone.loading import load_pretrained
+        from locas.cluster.workers import driver_device
 
-        dtype = self.dtype or choose_dtype(None, choose_device(self.device))
-        return Backbone(*load_pretrained(self.model, self.device, dtype))
+        device = driver_device(self.device) if self.ray else self.device
+        dtype = self.dtype or choose_dtype(None, choose_device(device))
+        return Backbone(*load_pretrained(self.model, device, dtype))
 
     @contextmanager
     def context(self) -> Iterator[EvalContext]:
