@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Two workers, with one thread each.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo quick test lint
+.PHONY: demo quick test lint docs
 
 demo: export LOCAS_HOME := $(CURDIR)/.demo
 demo: $(READY)
@@ -24,6 +24,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(READY)
+	$(BIN)/python docs/make_reference.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

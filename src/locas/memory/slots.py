@@ -98,14 +98,17 @@ class Memory:
 
     @property
     def kind(self) -> Kind:
+        """`glu` if the slots are gated, and otherwise `mlp`."""
         return "mlp" if self.gates is None else "glu"
 
     @property
     def width(self) -> int:
+        """The number of trained slots in each layer."""
         return self.keys.shape[1]
 
     @property
     def parameters(self) -> int:
+        """The number of weights in the trained slots."""
         return (2 if self.gates is None else 3) * self.keys.numel()
 
     @property

@@ -21,6 +21,8 @@ from locas.text.words import contains
 
 @dataclass(frozen=True)
 class StudyReport:
+    """What one call of `Model.study` did, and the result of its self-test."""
+
     drills: int  # drills that this call trained on
     written: int  # drills that this call generated
     rejected: int  # questions discarded as unsupported by their source

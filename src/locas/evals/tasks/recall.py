@@ -121,7 +121,7 @@ def _percent(flags: Sequence[bool]) -> float | None:
 
 
 def study_measures(by_memory: Sequence[Predictions]) -> dict[str, Any]:
-    """Study's cost, size and side effects, pooled over memories. docs/recall.md defines each."""
+    """Study's cost, size and side effects, pooled over memories. docs/formats.md defines each."""
     costs = [each["cost"] for each in by_memory]
     cpu_seconds = sum(cost["cpu_seconds"] for cost in costs)
     stock_seconds = sum(cost["stock_cpu_seconds"] / cost["studies"] for cost in costs)
