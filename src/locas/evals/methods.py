@@ -38,6 +38,11 @@ class LoraSettings:
     seed: int
 
 
+def diverged(lora: LoraSettings) -> DivergedError:
+    rate = lora.learning_rate
+    return DivergedError(f"Temp-LoRA diverged at a learning rate of {rate:g}. Lower --lora-lr.")
+
+
 @dataclass(frozen=True)
 class Method:
     """A way to read a text: an attention window, and what learns (None for no learning)."""
@@ -136,10 +141,7 @@ class _LoraReader:
         tokens = torch.tensor(ids[first : stop + 1], device=self._device)
         losses: Tensor = self._baseline.learn(tokens, stop - start)
         if not losses.isfinite().all():
-            rate = self._lora.learning_rate
-            raise DivergedError(
-                f"Temp-LoRA diverged at a learning rate of {rate:g}. Lower --lora-lr."
-            )
+            raise diverged(self._lora)
         return losses.tolist()
 
     def state(self) -> dict[str, Tensor]:

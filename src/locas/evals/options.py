@@ -10,6 +10,7 @@ import click
 from locas.recipe import INITIALISERS, PRESETS
 
 TRUNCATION, LONG_ATTENTION, TEMP_LORA = "truncation", "long-attention", "temp-lora"
+ARITHMETICS = SHIPPED, EQUAL = ("shipped", "equal")  # the ways to compare Locas with Temp-LoRA
 VARIANTS: dict[str, dict[str, str]] = {  # the fields of a preset's recipe that each overrides
     "locas": {},  # GLU or MLP slots, to match the backbone's FFNs
     "locas-glu": {"kind": "glu"},

@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from locas.errors import LocasError, require_extra
-from locas.evals.options import TEMP_LORA
+from locas.evals.options import ARITHMETICS, EQUAL, TEMP_LORA
 from locas.evals.report.tables import Result
 from locas.evals.spec import EvalOptions, EvalSpec
 from locas.evals.tasks.bench_tables import tables
@@ -20,9 +20,12 @@ _NEEDS = {
     "--work": "--roofline",
     "--compile": "--roofline",
     "--memory": "--generation",
-    "--repeats": "--generation",
+    "--fresh": "--repeats",
 }
-_IGNORES = {"--generation": {"--roofline", "--method", "--lora-lr", "--max-tokens", "--window"}}
+_IGNORES = {
+    "--roofline": "--generation --arithmetic --repeats",
+    "--generation": "--method --lora-lr --max-tokens --window --arithmetic --fresh",
+}
 
 
 def run(
@@ -36,19 +39,26 @@ def run(
     compile: bool,
     generation: bool,
     memory: str | None,
+    arithmetics: Sequence[str],
     repeats: int | None,
+    fresh: bool,
     threads: int | None,
     encoding: str | None,
 ) -> Result:
     """Compare reading with Temp-LoRA, or generation with llama.cpp.
 
-    Each method runs in a process of its own, on the same tokens. The baselines' losses are
-    cached, and times are always measured afresh, on the first 4,096 tokens.
+    Each method runs in a process of its own, on the same tokens. Reading is compared as each
+    method ships, and with equal arithmetic. With --dtype alone, every method uses that dtype, and
+    Locas keeps its own matrix products.
+
+    The baselines' losses are cached, and the first 4,096 tokens are timed afresh. With --repeats,
+    all the tokens are timed, and each finished run is kept, so a stopped command resumes.
     """
     presets = {name: preset for name, preset in _PRESETS.items() if name in (methods or _METHODS)}
     with_lora = TEMP_LORA in (methods or _METHODS) and not (roofline or generation)
     given = _given_flags()
     _check_flags(given)
+    arithmetics = _choose_arithmetics(arithmetics, shared.dtype, repeats)
     if with_lora:
         require_extra("Temp-LoRA", "bench", "peft")
     log = partial(click.echo, err=True)  # a spinner would take CPU time from the measurements
@@ -66,11 +76,21 @@ def run(
             preset = next(iter(presets.values()), "default")
             found = measure(text, shared, max_tokens, threads, preset, work or _WORK, compile, log)
         else:
-            from locas.evals.tasks.bench_runs import compare, prepare
+            from locas.evals.tasks.bench_reading import Plan, compare
 
-            setup = prepare(text, shared, max_tokens, threads)
-            found = compare(setup, presets, with_lora, lora_lr, log)
+            plan = Plan(
+                max_tokens, threads, presets, with_lora, lora_lr, arithmetics, repeats, fresh
+            )
+            found = compare(text, shared, plan, log)
     return {"eval": "bench", **found}
+
+
+def _choose_arithmetics(asked: Sequence[str], dtype: str | None, repeats: int | None) -> list[str]:
+    if asked and dtype and EQUAL not in asked:
+        raise LocasError("As they ship, methods choose their own dtypes. Leave out --dtype.")
+    if asked or not dtype:
+        return [each for each in ARITHMETICS if each in (asked or ARITHMETICS)]
+    return [EQUAL] if repeats else []
 
 
 def _given_flags() -> set[str]:
@@ -89,7 +109,7 @@ def _check_flags(given: set[str]) -> None:
         if flag in given and needed not in given:
             raise LocasError(f"{flag} is an option of {needed}. Add that.")
     for mode, unused in _IGNORES.items():
-        if mode in given and (extra := sorted(given & unused)):
+        if mode in given and (extra := sorted(given.intersection(unused.split()))):
             raise LocasError(f"{mode} doesn't take {extra[0]}. Leave one of them out.")
 
 
@@ -118,6 +138,14 @@ SPEC = EvalSpec(
             help="Temp-LoRA's learning rate. Default: the best of three on the first 8K tokens.",
         ),
         click.option(
+            "--arithmetic",
+            "arithmetics",
+            type=click.Choice(ARITHMETICS),
+            multiple=True,
+            help="Compare only as each method ships, or only with one dtype (--dtype) and torch's "
+            "own matrix products for all. Can be repeated.",
+        ),
+        click.option(
             "--roofline", is_flag=True, help="Instead, compare its work with the device's limit."
         ),
         click.option(
@@ -137,7 +165,11 @@ SPEC = EvalSpec(
         click.option(
             "--repeats",
             type=click.IntRange(min=1),
-            help=f"Rounds to time. Default: {_GENERATION_REPEATS} with --generation.",
+            help="Time the methods in turn this many times, for a median and range. With --dtype, "
+            f"reading has equal arithmetic. Default with --generation: {_GENERATION_REPEATS}.",
+        ),
+        click.option(
+            "--fresh", is_flag=True, help="With --repeats: discard the runs that were kept."
         ),
         click.option(
             "--threads", type=click.IntRange(min=1), help="CPU threads. Default: torch's choice."

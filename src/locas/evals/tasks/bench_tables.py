@@ -1,7 +1,8 @@
 """The tables of `locas bench`, for the terminal and the report."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from locas.evals.options import EQUAL, SHIPPED
 from locas.evals.report.tables import Result, Table, figure, ranged
 
 _COLUMNS = {  # header: key, format and unit
@@ -12,6 +13,10 @@ _COLUMNS = {  # header: key, format and unit
     "vs stock": ("time_over_stock", ".2f", "x"),
     "Parameters": ("parameters", ",", ""),
     "Peak RAM": ("peak_ram_gb", ".2f", " GB"),
+}
+_ARITHMETIC_NOTES = {
+    SHIPPED: "As they ship, Locas and Temp-LoRA each choose a dtype and a route for products.",
+    EQUAL: "The -equal rows share one dtype, and the stock route, which is torch's own products.",
 }
 _SPEEDS = {"prompt": "Prompt", "one_client": "One client", "eight_clients": "Eight clients"}
 
@@ -24,10 +29,12 @@ def tables(result: Result) -> Iterator[Table]:
         yield _roofline_table(result)
     else:
         yield _methods_table(result)
+        if result.get("arithmetics"):  # a result from an earlier release has no such key
+            yield _ratios_table(result)
 
 
 def _methods_table(result: Result) -> Table:
-    rate = result["lora_learning_rate"]
+    rate, recomputed = result["lora_learning_rate"], result["recomputed_perplexity"]
     return Table(
         f"{result['tokens']:,} tokens read, the first {result['timed_tokens']:,} timed, "
         f"and {result['tokens_afterwards']:,} scored afterwards",
@@ -39,10 +46,29 @@ def _methods_table(result: Result) -> Table:
             ]
             for row in result["rows"]
         ],
-        "Gain is ln(perplexity with learning off / with it on).\n"
-        f"Stock transformers, recomputing the window, gives {result['recomputed_perplexity']:.3f}."
+        "Gain is ln(perplexity with learning off / with it on)."
+        + (
+            f"\nStock transformers, recomputing the window, gives {recomputed:.3f}."
+            if recomputed
+            else ""
+        )
         + (f"\nTemp-LoRA's learning rate is {rate:g}." if rate else ""),
     )
+
+
+def _ratios_table(result: Result) -> Table:
+    columns: dict[str, Callable[[Result], str]] = {
+        "Dtype": lambda row: row["dtype"],
+        "Route": lambda row: row["route"],
+        "Float32 passes": lambda row: ranged(row["passes"], ".2f"),
+        "Speed / Temp-LoRA's": lambda row: ranged(row["speed_over_lora"], ".2f", "x"),
+        "Gain / Temp-LoRA's": lambda row: figure(row["gain_over_lora"], ".2f", "x"),
+    }
+    notes = [_ARITHMETIC_NOTES[arithmetic] for arithmetic in result["arithmetics"]]
+    if reused := result["reused_runs"]:
+        notes.append(f"Runs kept from an earlier command: {reused}. --fresh times them again.")
+    title = f"Ratios: the median and range of {_rounds(result)}" if result["repeats"] else "Ratios"
+    return Table.of_methods(title, result["rows"], columns, "\n".join(notes))
 
 
 def _roofline_table(result: Result) -> Table:
