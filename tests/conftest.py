@@ -12,6 +12,7 @@ from locas.cli import main
 from locas.retrieval.models import KEYWORDS_ONLY, RETRIEVER_VARIABLE
 
 os.environ[RETRIEVER_VARIABLE] = KEYWORDS_ONLY  # only tests that ask for `encoders` load them
+os.environ["LOCAS_NO_RESIDENT"] = "1"  # only tests/resident starts one, and it stops them
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import httpx
 import openai
+import psutil
 
 
 class Served:
@@ -53,6 +54,13 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @contextmanager

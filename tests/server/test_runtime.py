@@ -6,7 +6,7 @@ import torch
 from served import eventually
 
 from locas.backbone.loading import load_pretrained
-from locas.backbone.sharing import backbone_pair
+from locas.backbone.sharing import shared_backbones
 from locas.generate.generation import Sampling
 from locas.server.runtime import Limits
 from locas.server.runtime.runtime import Runtime
@@ -32,7 +32,7 @@ def test_max_tokens_is_clamped(runtime):
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_serving_and_learning_share_every_weight_and_no_adapter(tiny_folder, dtype):
-    first, second = backbone_pair(*load_pretrained(tiny_folder, "cpu", dtype))
+    first, second = shared_backbones(*load_pretrained(tiny_folder, "cpu", dtype), 2)
     places = [[t.data_ptr() for t in each.model.state_dict().values()] for each in (first, second)]
     assert (places[0], first.fingerprint) == (places[1], second.fingerprint)
     before = tiny.logits(first.model)

@@ -1,4 +1,4 @@
-"""Two backbones on one set of weights, for two threads."""
+"""Several backbones on one set of weights, for as many threads."""
 
 import copy
 
@@ -8,12 +8,13 @@ from locas.backbone.backbone import Backbone
 from locas.backbone.fingerprint import fingerprint, remember_fingerprint
 
 
-def backbone_pair(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-) -> tuple[Backbone, Backbone]:
+def shared_backbones(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int
+) -> list[Backbone]:
     """Each has its own modules, and so its own hooks and adapter. No tensor is copied."""
-    model.requires_grad_(False)  # or a pass would switch this on the other's weights too
+    model.requires_grad_(False)  # or a pass would switch this on the others' weights too
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    second = copy.deepcopy(model, shared)
-    remember_fingerprint(second, fingerprint(model))
-    return Backbone(model, tokenizer), Backbone(second, tokenizer)
+    copies = [copy.deepcopy(model, dict(shared)) for _ in range(count - 1)]
+    for each in copies:
+        remember_fingerprint(each, fingerprint(model))
+    return [Backbone(each, tokenizer) for each in (model, *copies)]

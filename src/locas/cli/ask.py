@@ -1,9 +1,9 @@
 """The commands that answer questions: `locas ask` and `locas chat`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,6 +13,8 @@ from locas.cli import options
 from locas.cli.output import note, printable, result
 from locas.cli.progress import stages, waiting
 from locas.errors import LocasError
+from locas.resident import client
+from locas.resident.messages import Message, Request
 from locas.store.store import Store
 
 HISTORY_CHARS = 4000  # a chat's prompt keeps this many characters of the latest turns
@@ -25,6 +27,22 @@ _UNSUPPORTED = "No source supports this answer, so check it."
 @click.argument("question")
 @options.answering
 @options.loading
+@click.option(
+    "--no-resident",
+    is_flag=True,
+    envvar="LOCAS_NO_RESIDENT",
+    show_envvar=True,
+    help="Load the model in this process, and leave nothing running.",
+)
+@click.option(
+    "--keep-alive",
+    type=click.IntRange(0, 10**9),
+    default=600,
+    metavar="SECONDS",
+    envvar="LOCAS_KEEP_ALIVE",
+    show_envvar=True,
+    help="How long the model then stays loaded. Default: 600.",
+)
 @options.as_json
 def ask(
     names: tuple[str, ...],
@@ -32,6 +50,8 @@ def ask(
     model: str | None,
     device: str | None,
     dtype: str | None,
+    no_resident: bool,
+    keep_alive: int,
     as_json: bool,
     **answering: Any,
 ) -> None:
@@ -39,37 +59,56 @@ def ask(
 
     Relevant excerpts are retrieved into the prompt, and those that support the answer are
     cited. A QUESTION of - is read from standard input.
-    """
 
+    A running `locas serve` answers if it has the model. Otherwise the model stays loaded for the
+    next question, in a process that `locas resident` shows and stops.
+    """
+    store = Store()
     for name in names:
-        Store().folder(name)  # refuses an unknown name before any slow work
+        if not store.exists(name):
+            store.folder(name)  # refuses an unknown name before any slow work
     if question == "-":
         question = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").strip()
     if not question.strip():
         raise LocasError("The question is empty.")
-    with waiting("Loading the model"):
-        from locas.model.load import choose
+    if model and (folder := Path(model).expanduser()).is_dir():
+        model = str(folder.resolve())  # another process works in another folder
+    request = Request(names, question, model, device, dtype, keep_alive=keep_alive, **answering)
+    with closing(_Printer(request, as_json)) as printer:
+        client.ask(store, request, printer.show, own_process=no_resident)
 
-        name, opened = choose(names, question, model, device, dtype)
-    if len(names) > 1:
-        note(f"Asking {name}.")
-    answer = opened.ask(question, stream=True, **answering)
-    if not as_json:
-        for piece in answer:
-            click.echo(printable(piece), nl=False)
-    document = {
-        "memory": name,
-        "answer": answer.text,
-        "sources": [asdict(excerpt) for excerpt in answer.sources],
-        "closed_book": answer.closed_book,
-        "citations": [asdict(excerpt) for excerpt in answer.citations],
-        "status": answer.status,
-        "recited": [asdict(excerpt) for excerpt in answer.recited],
-    }
-    cited = "".join(f"\n{line}" for line in _citation_lines(answer))
-    result(as_json, document, f"\n{cited}" if cited else "")
-    if answer.status == "general" and not (answering["closed_book"] or as_json or answer.recited):
-        note(_UNSUPPORTED if answer.sources else _FROM_WEIGHTS)
+
+class _Printer:
+    """Prints the events of one answer."""
+
+    def __init__(self, request: Request, as_json: bool) -> None:
+        self._request, self._as_json = request, as_json
+        self._spinner, self._spinning = ExitStack(), False
+
+    def show(self, event: Message) -> None:
+        if "loading" in event and not self._spinning:
+            self._spinning = True
+            self._spinner.enter_context(waiting("Loading the model"))
+        elif "warning" in event:
+            note(event["warning"])
+        elif "memory" in event:
+            self.close()
+            if len(self._request.names) > 1:
+                note(f"Asking {event['memory']}.")
+        elif "text" in event and not self._as_json:
+            click.echo(printable(event["text"]), nl=False)
+        elif "result" in event:
+            self._finish(event["result"], _citation_lines(event["citations"], event["recited"]))
+
+    def close(self) -> None:
+        self._spinner.close()
+
+    def _finish(self, document: Message, lines: Sequence[str]) -> None:
+        cited = "".join(f"\n{line}" for line in lines)
+        result(self._as_json, document, f"\n{cited}" if cited else "")
+        expected = self._request.closed_book or self._as_json or document["recited"]
+        if document["status"] == "general" and not expected:
+            note(_UNSUPPORTED if document["sources"] else _FROM_WEIGHTS)
 
 
 @click.command()
@@ -143,13 +182,14 @@ def _print_reply(reply: "locas.Answer") -> str:
         click.echo()
         return "".join(pieces)
     click.echo()
-    for line in _citation_lines(reply):
+    cited = [each.citation for each in reply.citations]
+    for line in _citation_lines(cited, [each.citation for each in reply.recited]):
         note(line)
     if reply.status == "general" and reply.sources:
         note(_UNSUPPORTED)
     return reply.text
 
 
-def _citation_lines(answer: "locas.Answer") -> list[str]:
-    cited = [f"[{number}] {each.citation}" for number, each in enumerate(answer.citations, 1)]
-    return cited + [f"Recited from {each.citation}" for each in answer.recited]
+def _citation_lines(cited: Sequence[str], recited: Sequence[str]) -> list[str]:
+    numbered = [f"[{number}] {each}" for number, each in enumerate(cited, 1)]
+    return numbered + [f"Recited from {each}" for each in recited]

@@ -12,6 +12,7 @@ from locas.cli.output import note, result, table
 from locas.cli.progress import waiting
 from locas.errors import LocasError, require_extra
 from locas.recipe import DEFAULT_MODEL
+from locas.resident import client
 from locas.server.runtime import Limits
 from locas.store.keys import Keys
 from locas.store.store import Store
@@ -90,6 +91,7 @@ def serve(
                 "Make one with `locas keys add LABEL`."
             )
 
+        client.retire(store)  # the server takes the place of a resident process, and its RAM
         with waiting("Loading the model"):
             from locas.server.access import Access
             from locas.server.app import create_app, run
@@ -104,6 +106,7 @@ def serve(
         )
         app = create_app(runtime, access, learn, not no_cite)
         listener.listen()
+        runtime.listen_for_ask()
         shown = f"[{address}]" if ":" in address else address
         note(f"Serving {runtime.model} at http://{shown}:{port}")
         run(app, listener)

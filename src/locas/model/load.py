@@ -1,4 +1,4 @@
-"""The ways to get a `Model`, including choosing among stored memories for a question."""
+"""The ways to get a `Model`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,10 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from locas.backbone.backbone import Backbone
 from locas.backbone.loading import load_pretrained
-from locas.generate.batches import continue_all
-from locas.generate.prompts import messages_of, prompt_for
 from locas.learn.initialisers import new_memory
-from locas.memory.slots import Memory
 from locas.model.arguments import check_fits, check_same_recipe
 from locas.model.disk_storage import DiskStorage
 from locas.model.learning import ModelState
@@ -20,8 +17,7 @@ from locas.model.model import Model
 from locas.recipe import DEFAULT_MODEL, Kind, Recipe, Write, choose_recipe
 from locas.retrieval.base import Retriever
 from locas.retrieval.models import checked_embedder
-from locas.retrieval.registry import SyncedRetriever, retriever_factory
-from locas.text.records import Messages
+from locas.retrieval.registry import retriever_factory
 
 
 def load(
@@ -161,57 +157,7 @@ def open_state(name: str, model: str | None, device: str | None, dtype: str | No
     return ModelState(backbone, memory, storage)
 
 
-def choose(
-    names: Sequence[str], question: str, model: str | None, device: str | None, dtype: str | None
-) -> tuple[str, Model]:
-    """Open the memory most likely to know the answer: by retrieval, then by its confidence."""
-    storages = [DiskStorage(name) for name in names]
-    best = (
-        best_matches(question, [SyncedRetriever(k.catalogue.corpus) for k in storages])
-        if len(storages) > 1
-        else []
-    )
-    backbones: dict[str, Backbone] = {}
-
-    def opened(storage: DiskStorage) -> tuple[Backbone, Memory]:
-        memory = storage.current()
-        if (wanted := model or memory.model) not in backbones:
-            backbones[wanted] = Backbone(*load_pretrained(wanted, device, dtype))
-        check_fits(memory, backbones[wanted], storage.name, mismatch_advice(model))
-        return backbones[wanted], memory.to(backbones[wanted].device)
-
-    candidates = [storages[number] for number in best] or storages
-    chosen = candidates[0]
-    if len(candidates) > 1:
-        chosen = max(candidates, key=lambda each: confidence(*opened(each), messages_of(question)))
-    return chosen.name, Model(*opened(chosen), chosen)
-
-
 def mismatch_advice(model: object) -> str:
     """What to do when a stored memory doesn't fit the backbone. `model` is the user's choice."""
     first = "Leave out -m" if model else "Name a copy of the original with -m"
     return f"{first}, or start a new memory for this model."
-
-
-_CONFIDENCE_TOKENS = 16
-_UNRELATED = 0.04  # the score of a hit that has nothing to do with the question
-
-
-def best_matches(question: str, retrievers: Sequence[Retriever]) -> list[int]:
-    """The indices of the retrievers whose best hit scores highest. The list is empty if none has
-    a hit that bears on the question."""
-    scores = [max((h.score for h in each.search(question, 1)), default=0) for each in retrievers]
-    return [number for number, score in enumerate(scores) if score == max(scores) > _UNRELATED]
-
-
-@torch.no_grad()
-def confidence(backbone: Backbone, memory: Memory, messages: Messages) -> float:
-    """The mean log-probability of the first tokens of the memory's closed-book answer."""
-    prompt = prompt_for(backbone.tokens, messages)[-backbone.context_length // 2 :]
-    with backbone.use_adapter(memory):
-        (reply,) = continue_all(backbone, [prompt], _CONFIDENCE_TOKENS)
-        if not reply:
-            return -torch.inf
-        ids = torch.tensor(prompt + reply, device=backbone.device)
-        states = backbone.run(ids[:-1], backbone.new_cache(backbone.context_length))[-len(reply) :]
-    return -float(backbone.head.losses(states, ids[-len(reply) :]).mean())

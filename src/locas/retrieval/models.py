@@ -61,6 +61,13 @@ def checked_embedder(choice: str | os.PathLike[str]) -> str:
     return name
 
 
+def forget_failures() -> None:
+    """Try again, when they are next needed, the models that could not be loaded."""
+    with _lock:
+        for key in [key for key, model in _loaded.items() if model is None]:
+            del _loaded[key]
+
+
 def optional_encoder(kind: str, name: str, consequence: str) -> Any:
     """The shared instance of the class `kind` in `encoders`, or None if models are switched off.
     One that can't be loaded gives None too, and logs the cause and the `consequence` once."""

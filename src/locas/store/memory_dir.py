@@ -40,6 +40,17 @@ class MemoryDir:
                 if version == stale:
                     raise
 
+    def weights_id(self) -> object:
+        """Identifies the current weights. Version numbers can't: a recreated memory reuses them."""
+        with suppress(FileNotFoundError):
+            stat = (path := self.weights_path(self.history.current().id)).stat()
+            return path, stat.st_ino, stat.st_mtime_ns
+        return object()  # a writer has just replaced the file, so this equals no other value
+
+    def weights_files(self) -> set[Path]:
+        """The kept versions' files, found without opening the catalogue."""
+        return set(self.path.glob("weights-*.locas"))
+
     def weights_of(self, number: int) -> bytes:
         try:
             return self.weights_path(number).read_bytes()

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections import OrderedDict
-from contextlib import suppress
 from dataclasses import dataclass
 
 from locas.backbone.backbone import Backbone
@@ -34,7 +33,7 @@ class MemoryCache:
 
     def get(self, name: str) -> Memory:
         """The memory's current version, reloaded if any process has written a newer one."""
-        file_id = self._file_id(name)
+        file_id = self._store.folder(name).weights_id()
         entry = self._entries.get(name)
         if entry is None or entry.file_id != file_id:
             with self._loading:  # one load at a time, without blocking cache hits
@@ -56,11 +55,3 @@ class MemoryCache:
         for name, entry in list(self._entries.items()):
             if time.monotonic() - entry.last_used > seconds:
                 self.evict(name)
-
-    def _file_id(self, name: str) -> object:
-        """Identifies the weights file. Version numbers can't: a recreated memory reuses them."""
-        memory_dir = self._store.folder(name)
-        with suppress(FileNotFoundError):
-            stat = (path := memory_dir.weights_path(memory_dir.history.current().id)).stat()
-            return path, stat.st_ino, stat.st_mtime_ns
-        return object()  # a writer has just replaced the file, so force a reload

@@ -9,7 +9,7 @@ import numpy as np
 
 from locas.backbone.backbone import Adapter
 from locas.backbone.loading import load_pretrained
-from locas.backbone.sharing import backbone_pair
+from locas.backbone.sharing import shared_backbones
 from locas.errors import LocasError, require_text
 from locas.generate.answers import Answer, scale_for_retrieval
 from locas.generate.engine import Engine, Generation
@@ -21,10 +21,13 @@ from locas.model import forgetting, learning
 from locas.model.disk_storage import DiskStorage
 from locas.model.storage import accept_text
 from locas.recipe import PRESETS
+from locas.resident.answerer import ServedBackbone
+from locas.resident.host import Host
 from locas.retrieval.encoders import Embedder, Vectors
 from locas.retrieval.evidence import Evidence
 from locas.retrieval.registry import SyncedRetriever
 from locas.server.runtime import Limits
+from locas.server.runtime.asking import start_host
 from locas.server.runtime.background import BackgroundDetector
 from locas.server.runtime.cache import MemoryCache
 from locas.server.runtime.chats import Chat, ChatFormatter
@@ -62,7 +65,10 @@ class Runtime:
         resumed: Sequence[str] | None = None,
     ) -> None:
         """`resumed` names the memories whose unfinished learning is taken up. Default: all."""
-        backbone, for_learning = backbone_pair(*load_pretrained(model, device, dtype))
+        pretrained = load_pretrained(model, device, dtype)
+        backbone, for_learning, for_asking = shared_backbones(*pretrained, 3)
+        self._for_asking = ServedBackbone(for_asking, device, dtype)
+        self._host: Host | None = None
         self._backbone, self.turns = backbone, Turns()
         self.model, self.store = backbone.name, store
         self.limits = replace(
@@ -74,7 +80,13 @@ class Runtime:
         self.worker = TrainingWorker(store, for_learning, self.turns, resumed or store.names())
         self.engine = Engine(backbone, limits.batch, self.turns.serving)
 
+    def listen_for_ask(self) -> None:
+        """Answer `locas ask` too, until the runtime is closed."""
+        self._host = start_host(self.store, self._for_asking, self.turns)
+
     def close(self) -> None:
+        if self._host:
+            self._host.close()
         self.engine.close()
         self.worker.close()
 
