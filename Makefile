@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Two workers, with one thread each.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo quick test lint docs
+.PHONY: demo quick test lint docs device
 
 demo: export LOCAS_HOME := $(CURDIR)/.demo
 demo: $(READY)
@@ -27,6 +27,10 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/make_reference.py
+
+# Installs nothing. It uses .venv if there is one, and otherwise the packages that $(PYTHON) has.
+device:
+	@PYTHONPATH="src:$$PYTHONPATH" $(or $(wildcard $(BIN)/python),$(PYTHON)) -m locas.evals.device $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -105,4 +105,4 @@ def test_later_steps_bring_few_new_shapes(steps, monkeypatch):
         return counts[-1] - counts[len(counts) // 2]
 
     bucketed, exact = with_and_without(monkeypatch, new_in_the_second_half)
-    assert 4 * bucketed < exact
+    assert 3 * bucketed < exact

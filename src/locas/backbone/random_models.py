@@ -13,6 +13,7 @@ from transformers import (
 from locas.errors import LocasError
 
 PREFIX = "random:"
+TINY = f"{PREFIX}tiny"
 _QWEN3 = {
     "vocab_size": 151_936,
     "num_hidden_layers": 28,
@@ -25,6 +26,18 @@ _QWEN3 = {
 SHAPES = {
     "qwen3-0.6b": {**_QWEN3, "hidden_size": 1024, "intermediate_size": 3072},
     "qwen3-1.7b": {**_QWEN3, "hidden_size": 2048, "intermediate_size": 6144},
+    "tiny": {  # for tests
+        **_QWEN3,
+        "vocab_size": 256,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "initializer_range": 0.1,  # large enough for the output to depend on the context
+        "tie_word_embeddings": False,  # or greedy decoding repeats the last token
+    },
 }
 
 

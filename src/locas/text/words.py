@@ -5,8 +5,6 @@ import unicodedata
 from collections.abc import Iterator
 
 import regex
-import sentencex
-import snowballstemmer
 
 # Scripts with no spaces between words: Thai, kana, Chinese characters, and Hangul's syllables.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"
@@ -52,6 +50,8 @@ def content_words(text: str) -> list[str]:
 
 def stems(text: str) -> set[str]:
     """The Snowball stems of the text's content words."""
+    import snowballstemmer  # here, so that `make device` runs without it
+
     return set(snowballstemmer.stemmer("english").stemWords(content_words(text)))
 
 
@@ -85,6 +85,8 @@ def sentences(text: str) -> list[str]:
 def _segments(line: str) -> Iterator[str]:
     """Segment a long line one window at a time, since the segmenter's cost is quadratic in a run
     of quotation marks. A sentence that is longer than a window is cut at a space."""
+    import sentencex  # here, so that `make device` runs without it
+
     at = 0
     while len(line) - at > _WINDOW:
         *whole, last = sentencex.segment("en", window := line[at : at + _WINDOW])

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import platformdirs
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
@@ -135,6 +134,8 @@ def _percentages(progress: ProgressCallback) -> Callable[[float], None]:
 
 
 def _cache_path(backbone: Backbone, config: DirectConfig) -> Path:
+    import platformdirs  # here, so that `make device` runs without it
+
     prompt = Runner(backbone, config.batch_tokens).prompt("?").ids[-8:]
     inputs = [_VERSION, backbone.fingerprint, prompt, config.calibration, *map(read_file, FILES)]
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
