@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from locas.backbone.loading import load_pretrained
-from locas.backbone.sharing import backbone_pair
+from locas.backbone.sharing import shared_backbones
 from locas.errors import LocasError
 from locas.evals import machine
 from locas.evals.baselines.llama_cpp import Timing
@@ -45,7 +45,7 @@ class TimedEngine:
     def __init__(
         self, model: str, device: str | None, dtype: str | None, memory: Memory, clients: int
     ) -> None:
-        self._backbone = backbone_pair(*load_pretrained(model, device, dtype))[0]
+        self._backbone = shared_backbones(*load_pretrained(model, device, dtype), 1)[0]
         self._memory = memory.to(self._backbone.device)
         self._engine = Engine(self._backbone, clients)
 

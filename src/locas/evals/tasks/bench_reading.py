@@ -69,7 +69,7 @@ def compare(
             "--dtype float32 or bfloat16."
         )
     setup = _prepare(text, options, plan)
-    groups = [_group(arithmetic, setup, plan) for arithmetic in plan.arithmetics or [None]]
+    groups = [_group(each, setup, plan) for each in plan.arithmetics] or [_group(None, setup, plan)]
     stock = Job(_STOCK, "float32" if plan.arithmetics else setup.dtype, True)
     runner = _Runner(setup, plan, log)
     recomputed = None
