@@ -18,7 +18,7 @@ import torch
 import locas
 from locas.backbone.backbone import Backbone, Stream
 from locas.backbone.loading import load_pretrained
-from locas.generate.generation import DecodeState, Sampling, decode, forward_separate
+from locas.generate.generation import DecodeState, Sampling, step
 from locas.learn.batched import run_batched
 from locas.learn.initialisers import new_memory
 from locas.learn.learner import new_read_loop
@@ -50,11 +50,8 @@ def write_all(
                 sampling = Sampling(stop - len(texts[n]), temperature)
                 sequences[n] = DecodeState(pending, sampling, (), generators[n])
                 contexts[sequences[n]] = loops[n].cache.fork(), memories[n]
-
-        def forward(active: list[DecodeState], contexts: dict = contexts) -> dict:
-            return forward_separate(backbone, {s: contexts[s] for s in active}, sys.maxsize)
-
-        list(decode(backbone, list(contexts), forward))
+        while active := {s: each for s, each in contexts.items() if not s.finish_reason}:
+            step(backbone, active, sys.maxsize)
         for n, sequence in sequences.items():
             texts[n] += sequence.output
         reads = [loops[n].steps(iter(texts[n][loops[n].position :]), stops[n], None) for n in stops]

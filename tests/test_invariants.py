@@ -86,7 +86,7 @@ def test_a_resumed_memory_gives_the_live_logits(pair, preset, monkeypatch):
     hf_model, tokenizer = pair
     recipe, text = replace(preset, chunk=16), TEXT[:260]
     monkeypatch.setattr("locas.model.storage.CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("locas.model.load.load_pretrained", lambda *_: pair)
+    monkeypatch.setattr("locas.backbone.backbone.load_pretrained", lambda *_: pair)
     whole = locas.attach(hf_model, tokenizer, preset=recipe)
     losses = whole.read(text, window=32).losses
     live = tiny.logits(hf_model)

@@ -94,3 +94,21 @@ def test_schemathesis_finds_no_server_error(server, tiny_folder):
     ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr
+
+
+def test_a_chats_kv_cache_is_reused_for_its_key_its_user_and_its_memory(cli, home, tiny_folder):
+    secrets = [cli.json("keys", "add", label, "--memory", "*")["key"] for label in ("ann", "bob")]
+    with serving(home, tiny_folder) as server:
+        ann, bob = map(server.using, secrets)
+        for name in ("notes", "other"):
+            ann("POST", "", json={"name": name})
+
+        def reused(client, memory, **options):
+            usage = client.chat(memory, "Who kept it?", "She did.", "Why?", **options).usage
+            return usage.prompt_tokens_details.cached_tokens
+
+        ann.chat("notes", "Who kept it?")
+        assert [reused(bob, "notes"), reused(ann, "other"), reused(ann, "notes", user="x")] == [
+            0
+        ] * 3
+        assert reused(ann, "notes") > 0

@@ -17,6 +17,7 @@ from locas.backbone.kv_cache import KVCache
 
 NAME = "locas_window"
 _ONEDNN_MIN_TOKENS = 32  # on shorter chunks, oneDNN's setup costs more than it saves
+_FUSED_MIN_KEYS = 256  # in a block. With fewer, plain matmuls are as fast.
 
 AttentionGrad = Literal["all", "own", "none"]
 """How gradients flow back through attention: to all the chunk's tokens, only to each token's own
@@ -112,13 +113,24 @@ def _cached_attention(
     key, value = context.cache.extend(layer, key, value)
     _, heads, chunk, size = query.shape
     group = heads // key.shape[1]
+    needs_grad = query.requires_grad or key.requires_grad or value.requires_grad
+    plain = softcap is None and sinks is None
+    unmasked = plain and context.owners is None and (span is None or key.shape[2] <= span)
+    if unmasked and chunk == 1 and not needs_grad:
+        rows = query.reshape(1, -1, group, size)
+        return scaled_dot_product_attention(rows, key, value, scale=scaling).reshape(
+            1, 1, heads, -1
+        )
+    if unmasked and chunk == key.shape[2] and not needs_grad and route(query) != "onednn":
+        # With no mask tensor, the fused kernels skip the half that is masked.
+        key, value = (each.repeat_interleave(group, dim=1) for each in (key, value))
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling)
+        return output.transpose(1, 2)
     mask = context.mask(query, group, span)
     if context.blocks:
         return _block_attention(query, key, value, mask, scaling, softcap, sinks, context.blocks)
     # Grouped-query attention: heads that share a KV head are stacked as rows, to copy no keys.
     query = query.reshape(1, -1, group * chunk, size)
-    needs_grad = query.requires_grad or key.requires_grad or value.requires_grad
-    plain = softcap is None and sinks is None
     if route(query) == "onednn" and chunk >= _ONEDNN_MIN_TOKENS and not needs_grad and plain:
         output = _per_head_attention(query, key, value, mask, scaling)
     elif own is None and plain:
@@ -153,8 +165,12 @@ def _block_attention(
     (count, longest), heads = blocks.rows.shape, query.shape[1]
     queries = _gather_tokens(query, blocks.rows).view(count, key.shape[1], -1, query.shape[3])
     keys, values = _gather_tokens(key, blocks.columns), _gather_tokens(value, blocks.columns)
-    output = _eager_attention(queries * scaling, keys, values, mask, softcap, sinks, None)
-    output = output.view(count, heads, longest, -1).transpose(1, 2).flatten(0, 1)
+    plain = softcap is None and sinks is None and not torch.is_grad_enabled()
+    if plain and keys.shape[2] >= _FUSED_MIN_KEYS:
+        output = scaled_dot_product_attention(queries, keys, values, mask.float(), scale=scaling)
+    else:
+        output = _eager_attention(queries * scaling, keys, values, mask, softcap, sinks, None)
+    output = output.reshape(count, heads, longest, -1).transpose(1, 2).flatten(0, 1)
     return output.index_select(0, blocks.token_rows.to(output.device))[None].to(query.dtype)
 
 

@@ -18,15 +18,20 @@ from locas.backbone.ffn import AdapterHook, Ffn, find_ffns
 from locas.backbone.fingerprint import fingerprint
 from locas.backbone.head import Head
 from locas.backbone.kv_cache import KVCache, max_context_length, rope_frequencies, shift_keys
-from locas.backbone.loading import already_quantised, unmerged_adapter
+from locas.backbone.loading import already_quantised, load_pretrained, unmerged_adapter
+from locas.backbone.patching import patched_forwards
 from locas.backbone.quantised import form_of
 from locas.backbone.recurrent import carrying_states, find_mixer
+from locas.backbone.snapshot import Snapshot
 from locas.backbone.tokens import Tokens
+from locas.backbone.w8a8.decoder import Decoder
+from locas.backbone.w8a8.weights import Weights, has_amx, suits
 from locas.errors import LocasError, require_at_least
 
 DEFAULT_WINDOW = 2048
 MIN_WINDOW = 16
 PREFILL_TOKENS = 512  # tokens in one prefill pass
+W8A8_AFTER_TOKENS = 1024  # reading a shorter text would not repay the time that quantising takes
 _CHECK_TEXT = (
     "The keeper climbed the ninety steps at dusk, lit the lamp, and wrote the date in her log."
 )
@@ -48,10 +53,13 @@ class Backbone:
     """Wraps a causal language model, and adds `adapter`'s output to each FFN's output.
 
     The hooks are the only lasting change to the model. A model type that is not built in is first
-    checked against its own forward pass.
+    checked against its own forward pass. With `w8a8`, a model that suits it also gets a quantised
+    copy, for generation and for the layers that reading doesn't backpropagate through.
     """
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, w8a8: bool = False
+    ) -> None:
         self.name: str = getattr(model, "name_or_path", "") or type(model).__name__
         _check_usable(self.name, model, tokenizer)
         self.model, self.config = model, model.config.get_text_config()
@@ -76,15 +84,27 @@ class Backbone:
         self.adapter: Adapter | None = None
         self.unfrozen: set[Tensor] = set()  # weights that stay trainable, such as a LoRA's
 
+        self.w8a8: Decoder | None = None
+
         attention.register()
         self._hooks = [
             hook
             for layer, ffn in enumerate(self.ffns)
             for hook in ffn.hook(partial(self._adapter_output, layer))
         ]
+        self.snapshot = Snapshot(model)
         if model.config.model_type not in BUILT_IN:
             self._self_check()
         self._check_dtypes()
+        if w8a8 and suits(model):
+            self.w8a8 = Decoder(model, Weights(model, blockwise=has_amx()))
+
+    @classmethod
+    def load(
+        cls, name: str, device: str | torch.device | None, dtype: str | torch.dtype | None
+    ) -> "Backbone":
+        """Load a model. Unless a `dtype` is given, it gets a W8A8 copy where that is faster."""
+        return cls(*load_pretrained(name, device, dtype), w8a8=dtype is None)
 
     @property
     def attached(self) -> bool:
@@ -148,8 +168,11 @@ class Backbone:
         """Append `ids` to the cache, and return their final hidden states: (tokens, hidden)."""
         return self.run_batch([Stream(ids, cache, self.adapter, attention_grad)])
 
-    def run_batch(self, streams: Sequence[Stream]) -> Tensor:
-        """`run` for several streams, packed into one pass. Their states are concatenated."""
+    def run_batch(self, streams: Sequence[Stream], first_adapted: int = 0) -> Tensor:
+        """`run` for several streams, packed into one pass. Their states are concatenated.
+
+        If no adapter adds anything under the layer `first_adapted`, W8A8 may run those layers.
+        """
         contexts = []
         for ids, cache, adapter, attention_grad in streams:
             with self.use_adapter(adapter):
@@ -159,10 +182,11 @@ class Backbone:
             contexts.append(
                 (AttentionContext(cache, positions, attention_grad=attention_grad), len(ids))
             )
+        residual = self._run_lower(streams, first_adapted)
         with self.use_adapter(
             streams[0].adapter if len(streams) == 1 else partial(_apply_per_stream, streams)
         ):
-            return self.forward(torch.cat([stream.ids for stream in streams]), contexts)
+            return self.forward(torch.cat([stream.ids for stream in streams]), contexts, residual)
 
     @torch.no_grad()
     def evict(self, cache: KVCache, tokens: int) -> None:
@@ -177,18 +201,27 @@ class Backbone:
         for start in range(0, len(ids), step):
             self.run(torch.tensor(ids[start : start + step], device=self.device), cache)
 
-    def forward(self, ids: Tensor, contexts: Sequence[tuple[AttentionContext, int]]) -> Tensor:
-        """The final states of packed `ids`, given each sequence's context and token count."""
+    def forward(
+        self,
+        ids: Tensor,
+        contexts: Sequence[tuple[AttentionContext, int]],
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """The final states of packed `ids`, given each sequence's context and token count.
+
+        `residual` is the output of W8A8's lower layers, which are then skipped.
+        """
+        inputs = {"input_ids": ids[None]} if residual is None else {"inputs_embeds": residual[None]}
+        done = self.ffns[: self.w8a8.weights.split] if self.w8a8 and residual is not None else []
         positions = torch.cat([each.positions[-length:] for each, length in contexts])
         with (
             self._frozen(),
             attention.use_contexts(contexts),
             carrying_states(self.mixers, contexts),
             self._checkpointing(len(ids)),
+            patched_forwards({ffn.layer: lambda x, **_: x for ffn in done}),
         ):
-            output = self.model.base_model(
-                input_ids=ids[None], position_ids=positions[None], use_cache=False
-            )
+            output = self.model.base_model(**inputs, position_ids=positions[None], use_cache=False)
         hidden: Tensor = output.last_hidden_state[0].to(ids.device, self.head.weight.dtype)
         return hidden
 
@@ -232,6 +265,15 @@ class Backbone:
     def detach(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+    def _run_lower(self, streams: Sequence[Stream], first_adapted: int) -> Tensor | None:
+        """The residual after W8A8's lower layers, or None. Native bfloat16 is as fast."""
+        w8a8 = self.w8a8
+        if not (w8a8 and first_adapted >= w8a8.weights.split and self.dtype == torch.float32):
+            return None
+        if min(len(s.cache) for s in streams) < W8A8_AFTER_TOKENS or not self.snapshot.matches():
+            return None
+        return torch.cat([w8a8.run_lower(stream.ids, stream.cache) for stream in streams])
 
     def _adapter_output(self, layer: int, a: Tensor) -> Tensor | None:
         return self.adapter(layer, a.to(self._adapter_device or a.device)) if self.adapter else None

@@ -26,7 +26,8 @@ class KVCache:
     """Keys and values of at most `size` tokens: the first `SINKS`, then the most recent.
 
     Cached tokens always have positions 0, 1, 2, ..., as in StreamingLLM, so a stream of any length
-    stays within the trained positions. Tensors are replaced, never changed in place.
+    stays within the trained positions. Tensors are replaced, never changed in place, unless they
+    are `borrowed` from a `KVPool`; they are then copied before any other use.
 
     A hybrid's recurrent layers have a state in place of keys and values, which is never evicted.
     """
@@ -36,18 +37,52 @@ class KVCache:
         self.keys: dict[int, Tensor] = {}  # by layer: (1, key heads, tokens, head size)
         self.values: dict[int, Tensor] = {}
         self.recurrent: dict[int, Mapping[int, RecurrentState]] = {}  # by layer, then by branch
+        self.borrowed = False
         self._frequencies = frequencies
         self._ids: Tensor | None = None  # kept only for models with learned positions
 
     def __len__(self) -> int:
         return next((keys.shape[2] for keys in self.keys.values()), 0)
 
+    @property
+    def bytes(self) -> int:
+        states = [t for own in self.recurrent.values() for s in own.values() for t in s.values()]
+        return sum(each.nbytes for each in (*self.keys.values(), *self.values.values(), *states))
+
     def fork(self) -> "KVCache":
         """An independent copy. The two share the tensors cached so far, so forking is cheap."""
         fork = copy.copy(self)
         fork.keys, fork.values = dict(self.keys), dict(self.values)
         fork.recurrent = dict(self.recurrent)
+        fork.own()
         return fork
+
+    def prefix(self, tokens: int) -> "KVCache":
+        """A fork with only the first `tokens`."""
+        (cut := copy.copy(self)).truncate(tokens)
+        return cut.fork()
+
+    def truncate(self, tokens: int) -> None:
+        """Keep only the first `tokens`. That doesn't take back a recurrent state."""
+        self.keys, self.values = (
+            {layer: each[:, :, :tokens] for layer, each in tensors.items()}
+            for tensors in (self.keys, self.values)
+        )
+        self._ids = None if self._ids is None else self._ids[:tokens]
+
+    def borrow(self, views: Tensor) -> None:
+        """Use part of a pool's buffer: (keys and values, layers, 1, heads, tokens, head size)."""
+        self.keys, self.values = (dict(enumerate(each.unbind())) for each in views)
+        self.borrowed = True
+
+    def own(self) -> None:
+        """Copy any borrowed tensors, so that the pool may overwrite them."""
+        if self.borrowed:
+            self.keys, self.values = (
+                {layer: each.clone() for layer, each in tensors.items()}
+                for tensors in (self.keys, self.values)
+            )
+            self.borrowed = False
 
     def record_ids(self, ids: Tensor) -> None:
         """Remember the ids of the next chunk, if eviction will have to encode them again."""
@@ -56,6 +91,7 @@ class KVCache:
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Append a chunk's keys and values, and return the layer's. Cached ones are detached."""
+        self.own()
         keys, values = keys.contiguous(), values.contiguous()  # as fused attention needs them
         if layer in self.keys:
             keys = torch.cat([self.keys[layer].to(keys), keys], dim=2)
@@ -73,6 +109,7 @@ class KVCache:
         drop = len(self) + tokens - self.size
         if drop <= 0:
             return None
+        self.borrowed = False  # every tensor is replaced
         if self._frequencies is None:
             ids, self._ids, self.keys, self.values, self.recurrent = self._ids, None, {}, {}, {}
             assert ids is not None

@@ -216,11 +216,10 @@ def rebuild(name: str, model: str, device: str | None, dtype: str | None, as_jso
 
     with stages() as progress:
         from locas.backbone.backbone import Backbone
-        from locas.backbone.loading import load_pretrained
         from locas.model import maintenance
         from locas.model.disk_storage import DiskStorage
 
-        backbone = Backbone(*load_pretrained(model, device, dtype))
+        backbone = Backbone.load(model, device, dtype)
         memory = maintenance.rebuild(DiskStorage(name), backbone, progress)
     _print_size(as_json, name, memory, f"Rebuilt {name} on {memory.model}")
 

@@ -25,7 +25,8 @@ device = click.option(
 dtype = click.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16", "int8", "nf4"]),
-    help="Default: bfloat16 where the device has it natively. int8 and nf4 save RAM.",
+    help="Default: bfloat16 where it is native, and on a CPU an 8-bit copy for generation. "
+    "int8 and nf4 save RAM.",
 )
 window = click.option(
     "--window", type=int, help="The most tokens that any token attends to. Default: 2048."

@@ -17,7 +17,6 @@ from locas.atomic import write_whole
 from locas.backbone.backbone import Backbone
 from locas.backbone.devices import SPREAD, choose_device
 from locas.backbone.fingerprint import same_backbone
-from locas.backbone.loading import load_pretrained
 from locas.errors import LocasError, require_extra
 from locas.scratch import scratch_folder
 
@@ -44,7 +43,11 @@ class Cluster:
     """
 
     def __init__(self, backbone: Backbone) -> None:
-        self._loading = backbone.name, backbone.device.type, backbone.precision
+        self._loading = (
+            backbone.name,
+            backbone.device.type,
+            None if backbone.w8a8 else backbone.precision,
+        )
         self._fingerprint = backbone.fingerprint
         self._idle: list[Any] = []
 
@@ -108,7 +111,7 @@ class Cluster:
 
 
 class _Worker:
-    def __init__(self, loading: tuple[str, str, str], fingerprint: str) -> None:
+    def __init__(self, loading: tuple[str, str, str | None], fingerprint: str) -> None:
         self._loading, self._fingerprint = loading, fingerprint
 
     def start(self) -> None:
@@ -125,7 +128,7 @@ class _Worker:
 
     @cached_property
     def _backbone(self) -> Backbone:
-        return Backbone(*load_pretrained(*self._loading))
+        return Backbone.load(*self._loading)
 
 
 def driver_device(wanted: str | None) -> str | None:

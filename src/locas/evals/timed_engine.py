@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from locas.backbone.loading import load_pretrained
-from locas.backbone.sharing import shared_backbones
+from locas.backbone.backbone import Backbone
 from locas.errors import LocasError
 from locas.evals import machine
 from locas.evals.baselines.llama_cpp import Timing
@@ -18,6 +17,8 @@ from locas.generate.generation import Sampling
 from locas.generate.prompts import prompt_for
 from locas.memory.slots import Memory
 from locas.text.records import Messages
+
+_PAUSE_SECONDS = 0.5  # before each turn, as a user reads and types
 
 
 class Turn(NamedTuple):
@@ -45,7 +46,7 @@ class TimedEngine:
     def __init__(
         self, model: str, device: str | None, dtype: str | None, memory: Memory, clients: int
     ) -> None:
-        self._backbone = shared_backbones(*load_pretrained(model, device, dtype), 1)[0]
+        self._backbone = Backbone.load(model, device, dtype)
         self._memory = memory.to(self._backbone.device)
         self._engine = Engine(self._backbone, clients)
 
@@ -55,18 +56,20 @@ class TimedEngine:
 
     def chat(self, user_messages: Sequence[str], reply_tokens: int) -> list[Turn]:
         """Hold one new chat. Each turn sends all the earlier ones again, as text."""
-        tokens, turns = self._backbone.tokens, []
+        tokens, turns, owner = self._backbone.tokens, [], object()
         messages: Messages = []
         for message in user_messages:
             messages.append({"role": "user", "content": message})
             request = self._request(prompt_for(tokens, messages), reply_tokens)
+            request.owner = owner
+            time.sleep(_PAUSE_SECONDS)
             timing, (reply,) = self._timed([request])
             messages.append({"role": "assistant", "content": tokens.decode(reply)})
             turns.append(Turn(len(request.prompt), timing.prefill))
         return turns
 
     def precision(self) -> str:
-        return self._backbone.precision
+        return "w8a8" if self._backbone.w8a8 else self._backbone.precision
 
     def peak_ram_gb(self) -> float | None:
         return machine.peak_ram_gb()

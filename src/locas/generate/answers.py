@@ -8,6 +8,7 @@ from locas.backbone.backbone import Adapter, Backbone
 from locas.backbone.tokens import Tokens
 from locas.errors import LocasError
 from locas.generate.generation import check_sampling, generate
+from locas.generate.prefixes import PrefixCache
 from locas.generate.prompts import Question, messages_of, prompt_for
 from locas.memory.slots import Memory
 from locas.retrieval.evidence import Evidence, Status, Verdict, gather_evidence
@@ -96,6 +97,7 @@ def answer(
     max_tokens: int,
     temperature: float,
     retriever: SyncedRetriever | None = None,
+    prefixes: PrefixCache | None = None,
 ) -> Answer:
     """Validate the arguments and build the prompt at once; generate lazily."""
     check_sampling(max_tokens, temperature)
@@ -108,10 +110,21 @@ def answer(
         )
     if evidence.refusal:
         return Answer(iter([evidence.refusal]), excerpts, evidence)
-    cache = backbone.new_cache(backbone.context_length)
-    with backbone.use_adapter(scale_for_retrieval(backbone.adapter, bool(excerpts))):
-        ids = generate(backbone, cache, prompt, max_tokens, temperature)
-    return Answer(reply_pieces(backbone.tokens, ids, prompt), excerpts, evidence)
+    adapter = scale_for_retrieval(backbone.adapter, bool(excerpts))
+    kept = prefixes or PrefixCache(backbone)
+
+    def ids() -> Iterator[int]:
+        turn, reply = kept.begin("caller", adapter, prompt), []
+        with backbone.use_adapter(adapter):
+            tokens = generate(
+                backbone, turn.cache, prompt[len(turn.cache) :], max_tokens, temperature
+            )
+        for token in tokens:
+            reply.append(token)
+            yield token
+        kept.keep(turn, adapter, reply)
+
+    return Answer(reply_pieces(backbone.tokens, ids(), prompt), excerpts, evidence)
 
 
 def prepare_prompt(

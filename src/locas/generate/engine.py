@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from queue import SimpleQueue
@@ -11,17 +11,16 @@ from typing import NamedTuple
 import torch
 
 from locas.backbone.backbone import Adapter, Backbone
-from locas.backbone.kv_cache import KVCache
 from locas.errors import LocasError
 from locas.generate.generation import (
     NAN_LOGITS,
     Constraint,
     DecodeState,
     Sampling,
-    decode_step,
-    forward_separate,
+    step,
 )
 from locas.generate.logprobs import Logprob
+from locas.generate.prefixes import ChatCache, PrefixCache
 
 _PREFILL_TOKENS = 256  # prompt tokens in one pass, so that a long prompt doesn't stall the others
 
@@ -33,7 +32,8 @@ class ClosedError(LocasError):
 class Generation:
     """One request. Iterating over it blocks until each token has been generated.
 
-    `memory` is called once, when the request joins the batch.
+    `memory` is called once, when the request joins the batch. A chat's earlier turns are reused
+    from the KV cache of a request with an equal `owner`, unless that is None.
     """
 
     def __init__(
@@ -42,15 +42,17 @@ class Generation:
         memory: Callable[[], Adapter | None],
         sampling: Sampling,
         constraint: Constraint | None = None,
+        owner: Hashable = None,
     ) -> None:
         self.prompt, self.memory, self.sampling = prompt, memory, sampling
-        self.constraint = constraint
+        self.constraint, self.owner = constraint, owner
         # As in `DecodeState`. An entry is there before its token is yielded.
         self.logprobs: Sequence[Logprob] = ()
         self.prompt_logprobs: Sequence[Logprob] = ()
         self.cancelled = False
         self.cut_short = False  # whether a length limit ended the reply
         self.at_stop_token = False  # whether the caller has read up to a stop token
+        self.cached_tokens = 0  # of the prompt, which an earlier turn's KV cache held
         self.taken = 0  # tokens that the caller has consumed
         self.queue: SimpleQueue[int | Exception | None] = SimpleQueue()  # None ends it
 
@@ -99,6 +101,7 @@ class Engine:
         turn: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._backbone, self._batch, self._turn = backbone, batch, turn
+        self.prefixes = PrefixCache(backbone)
         self._waiting: deque[Generation] = deque()
         self._running: list[_Running] = []
         self._changed, self._closed = threading.Condition(), False
@@ -153,7 +156,7 @@ class Engine:
 
     def _admit(self) -> None:
         """Fill the batch from the queue."""
-        self._running = [each for each in self._running if not each.generation.cancelled]
+        self._retire([each for each in self._running if each.generation.cancelled])
         while self._waiting and len(self._running) < self._batch:
             with self._changed:
                 generation = self._waiting.popleft()
@@ -166,27 +169,41 @@ class Engine:
     def _start(self, generation: Generation) -> None:
         backbone, sampling, generator = self._backbone, generation.sampling, torch.Generator()
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed % 2**63)
-        cache, adapter = backbone.new_cache(backbone.context_length), generation.memory()
-        room = cache.size - len(generation.prompt) + 1  # a reply ends when the context is full
+        prompt, adapter = generation.prompt, generation.memory()
+        turn = self.prefixes.begin(generation.owner, adapter, prompt)
+        generation.cached_tokens = len(turn.cache)
+        room = turn.cache.size - len(prompt) + 1  # a reply ends when the context is full
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         sequence = DecodeState(
-            generation.prompt, sampling, backbone.stop_tokens, generator, generation.constraint
+            prompt[len(turn.cache) :],
+            sampling,
+            backbone.stop_tokens,
+            generator,
+            generation.constraint,
         )
-        self._running.append(_Running(generation, sequence, cache, adapter))
+        self._running.append(_Running(generation, sequence, turn, adapter))
 
     def _step(self) -> None:
-        batch = self._running
-        contexts = {each.sequence: (each.cache, each.adapter) for each in batch}
-        states = forward_separate(self._backbone, contexts, _PREFILL_TOKENS)
-        decode_step(self._backbone, states)
+        contexts = {each.sequence: (each.turn.cache, each.adapter) for each in self._running}
+        sampled = step(self._backbone, contexts, _PREFILL_TOKENS) if contexts else []
+        batch, finished = (
+            self._running,
+            [each for each in self._running if each.sequence.finish_reason],
+        )
         self._running = [each for each in batch if not each.sequence.finish_reason]
         for generation, sequence, _, _ in batch:
-            if sequence in states:
+            if sequence in sampled:
                 generation.publish(sequence)
+        self._retire(finished)
+
+    def _retire(self, ended: Sequence["_Running"]) -> None:
+        self._running = [each for each in self._running if each not in ended]
+        for _, sequence, turn, adapter in ended:
+            self.prefixes.keep(turn, adapter, sequence.output)
 
 
 class _Running(NamedTuple):
     generation: Generation
     sequence: DecodeState
-    cache: KVCache
+    turn: ChatCache
     adapter: Adapter | None

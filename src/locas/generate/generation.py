@@ -7,7 +7,7 @@ cache and memory, or a `SharedPrefixBatch`, where all continue one cached prefix
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, Protocol
@@ -63,6 +63,7 @@ class DecodeState:
     output: list[int] = field(default_factory=list)  # without the stop token
     logprobs: list[Logprob] = field(default_factory=list)  # of the output, and of any stop token
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the prompt's second token
+    w8a8: bool | None = None  # whether the W8A8 copy runs it, which its first `step` decides
     hidden: Tensor = field(init=False)  # the final state that predicted the latest token
     finish_reason: Literal["stop", "length", "nan"] | None = None
 
@@ -123,7 +124,7 @@ def decode_step(backbone: Backbone, states: Mapping[DecodeState, Tensor]) -> Non
     """Sample each sequence's next token from its latest final state, of shape (hidden,)."""
     if not states:
         return
-    logits = backbone.head.logits(torch.stack(list(states.values())))  # (batch, vocabulary)
+    logits = _logits(backbone, states)  # (batch, vocabulary)
     is_nan = logits.amax(1).isnan().tolist()
     log_softmax = {}
     for sequence, row in zip(states, logits, strict=True):
@@ -145,18 +146,34 @@ def decode_step(backbone: Backbone, states: Mapping[DecodeState, Tensor]) -> Non
         sequence.append(token)
 
 
-def decode(
-    backbone: Backbone,
-    sequences: Sequence[DecodeState],
-    forward: Callable[[Sequence[DecodeState]], Mapping[DecodeState, Tensor]],
-) -> Iterator[Sequence[DecodeState]]:
-    """Step until every sequence has finished, yielding those that took part in each step."""
-    while running := [sequence for sequence in sequences if not sequence.finish_reason]:
-        with torch.no_grad():
-            decode_step(backbone, forward(running))
-        if any(sequence.finish_reason == "nan" for sequence in running):
-            raise LocasError(NAN_LOGITS)
-        yield running
+def _logits(backbone: Backbone, states: Mapping[DecodeState, Tensor]) -> Tensor:
+    if backbone.w8a8 and all(sequence.w8a8 for sequence in states):
+        return backbone.w8a8.logits(torch.stack([each.float() for each in states.values()]))
+    head = backbone.head
+    return head.logits(torch.stack([each.to(head.weight.dtype) for each in states.values()]))
+
+
+def _refuse_nan(sequences: Sequence[DecodeState]) -> None:
+    if any(sequence.finish_reason == "nan" for sequence in sequences):
+        raise LocasError(NAN_LOGITS)
+
+
+def step(backbone: Backbone, contexts: SequenceContexts, prefill_tokens: int) -> list[DecodeState]:
+    """`forward_separate`, and then `decode_step`. Returns the sequences that were sampled for."""
+    w8a8 = backbone.w8a8
+    for sequence, (_, adapter) in contexts.items():
+        if sequence.w8a8 is None:  # a prompt that is to be scored gets the model's own weights
+            supported = w8a8 and w8a8.supports(adapter) and backbone.snapshot.matches()
+            sequence.w8a8 = bool(supported) and not sequence.sampling.score_prompt
+
+    @torch.no_grad()
+    def work() -> list[DecodeState]:
+        decode_step(backbone, states := forward_separate(backbone, contexts, prefill_tokens))
+        return list(states)
+
+    if w8a8 and all(s.w8a8 and w8a8.is_faster_for(len(s.pending)) for s in contexts):
+        return w8a8.single_threaded(work)
+    return work()
 
 
 def forward_separate(
@@ -184,14 +201,26 @@ def forward_separate(
             to_score[sequence] = sequence.pending[1 : count + 1]
         ids, sequence.pending = sequence.pending[:count], sequence.pending[count:]
         streams[sequence] = Stream(torch.tensor(ids, device=backbone.device), cache, adapter)
-    if not streams:
-        return {}
-    states = backbone.run_batch([*streams.values()]).split([len(s.ids) for s in streams.values()])
-    for sequence, own in zip(streams, states, strict=True):
-        if following := to_score.get(sequence):
+    states = _run(backbone, streams)
+    for sequence, following in to_score.items():
+        if following:
             top = sequence.sampling.logprobs or 0
-            sequence.prompt_logprobs += score(backbone.head, own, following, top)
-    return {s: own[-1] for s, own in zip(streams, states, strict=True) if not s.pending}
+            sequence.prompt_logprobs += score(backbone.head, states[sequence], following, top)
+    return {sequence: states[sequence][-1] for sequence in streams if not sequence.pending}
+
+
+def _run(backbone: Backbone, streams: Mapping[DecodeState, Stream]) -> dict[DecodeState, Tensor]:
+    """Each stream's final states, from the W8A8 copy or from the model's own weights."""
+    states: dict[DecodeState, Tensor] = {}
+    if w8a8 := backbone.w8a8:
+        own = {s: e for s, e in streams.items() if s.w8a8 and w8a8.is_faster_for(len(e.ids))}
+        states.update(zip(own, w8a8.run_batch([*own.values()]) if own else [], strict=True))
+    if others := {s: each for s, each in streams.items() if s not in states}:
+        lengths = [len(each.ids) for each in others.values()]
+        states.update(
+            zip(others, backbone.run_batch([*others.values()]).split(lengths), strict=True)
+        )
+    return states
 
 
 def generate(
@@ -206,19 +235,15 @@ def generate(
 
     The cache evicts old tokens as it fills, so neither prompt nor reply has a length limit.
     """
-    last_chunk, adapter = min(PREFILL_TOKENS, cache.size // 2), backbone.adapter
-    sampling = Sampling(max_tokens, temperature)
-    start = max(len(prompt) - last_chunk, earlier_turn_tokens(backbone.tokens, adapter, prompt))
-    sequence = DecodeState(prompt[start:], sampling, backbone.stop_tokens, generator)
-    contexts = {sequence: (cache, adapter)}
+    sequence = DecodeState(
+        prompt, Sampling(max_tokens, temperature), backbone.stop_tokens, generator
+    )
+    contexts, chunk = {sequence: (cache, backbone.adapter)}, min(PREFILL_TOKENS, cache.size // 2)
 
     def tokens() -> Iterator[int]:
-        with backbone.use_adapter(without_direct(adapter)):
-            backbone.prefill(cache, prompt[:start])
-        for _ in decode(
-            backbone, [sequence], lambda _: forward_separate(backbone, contexts, last_chunk)
-        ):
-            if sequence.finish_reason != "stop":
+        while not sequence.finish_reason:
+            _refuse_nan(sampled := step(backbone, contexts, chunk))
+            if sampled and sequence.finish_reason != "stop":
                 yield sequence.output[-1]
 
     return tokens()
@@ -227,12 +252,12 @@ def generate(
 def decode_shared(
     backbone: Backbone, batch: SharedPrefixBatch, sequences: Sequence[DecodeState]
 ) -> Iterator[Sequence[DecodeState]]:
-    """`decode` for sequences that all continue the prefix of `batch`."""
+    """Decode sequences that continue the prefix of `batch`, yielding those in each step."""
     numbers = {sequence: number for number, sequence in enumerate(sequences)}
-
-    def forward(running: Sequence[DecodeState]) -> dict[DecodeState, Tensor]:
+    while running := [sequence for sequence in sequences if not sequence.finish_reason]:
         pending = {numbers[sequence]: sequence.pending for sequence in running}
-        batch.keep(pending)
-        return dict(zip(running, batch.last_states(pending), strict=True))
-
-    return decode(backbone, sequences, forward)
+        with torch.no_grad():
+            batch.keep(pending)
+            decode_step(backbone, dict(zip(running, batch.last_states(pending), strict=True)))
+        _refuse_nan(running)
+        yield running

@@ -34,11 +34,16 @@ def find_probe(tokens: Tokens) -> Probe | None:
     )
 
 
+def probe_positions(tokens: Tokens, prompt: Sequence[int]) -> list[int]:
+    probe = find_probe(tokens)
+    return [index for index, token in enumerate(prompt) if probe and token == probe.token]
+
+
 def earlier_turn_tokens(tokens: Tokens, adapter: Adapter | None, prompt: Sequence[int]) -> int:
     """How many of the prompt's first tokens are to be run with `without_direct(adapter)`."""
-    if not (isinstance(adapter, Memory) and adapter.direct and (probe := find_probe(tokens))):
+    if not (isinstance(adapter, Memory) and adapter.direct):
         return 0
-    probes = [index for index, token in enumerate(prompt) if token == probe.token]
+    probes = probe_positions(tokens, prompt)
     return probes[-2] + 1 if len(probes) > 1 else 0
 
 

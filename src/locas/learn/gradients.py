@@ -95,7 +95,7 @@ def backpropagate(
             )
         )
         streams.append(Stream(ids, cache, tracers[-1], attention_grad))
-    hidden = backbone.run_batch(streams)
+    hidden = backbone.run_batch(streams, min(min(memory.layers) for memory, _, _ in chunks))
     targets = [chunk.targets for _, chunk, _ in chunks]
     losses, grad_hidden = backbone.head.losses_and_gradient(hidden, torch.cat(targets))
     lengths = [len(each) for each in targets]

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from locas.backbone.backbone import Backbone
+from locas.backbone.backbone import Backbone, Stream
 from locas.backbone.kv_cache import SINKS, KVCache
 from locas.errors import LocasError
 
@@ -79,14 +79,19 @@ class Learner(Protocol):
 
 
 class Scorer:
-    """A learner that only computes the losses."""
+    """A learner that only computes the losses.
 
-    def __init__(self, backbone: Backbone) -> None:
-        self.backbone = backbone
+    With the memory's lowest layer as `first_adapted`, it has the arithmetic that reading has.
+    """
+
+    def __init__(self, backbone: Backbone, first_adapted: int = 0) -> None:
+        self.backbone, self._first_adapted = backbone, first_adapted
 
     @torch.no_grad()
     def learn(self, chunk: Chunk) -> Tensor:
-        losses = self.backbone.head.losses(self.backbone.run(chunk.ids, chunk.cache), chunk.targets)
+        backbone, stream = self.backbone, Stream(chunk.ids, chunk.cache, self.backbone.adapter)
+        hidden = backbone.run_batch([stream], self._first_adapted)
+        losses = backbone.head.losses(hidden, chunk.targets)
         require_finite(losses)
         return losses
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from locas.memory import file
 from locas.memory.direct import DirectSlots
 from locas.recipe import Kind, Recipe
 
+_UNIQUE = count(-1, -1)
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -38,6 +40,16 @@ class Trace(NamedTuple):
     preactivations: tuple[Tensor, ...]  # G a and K a, or K a alone
     activations: Tensor  # including tau: (tokens, width)
     output: Tensor
+
+
+@dataclass(frozen=True)
+class Version:
+    """Identifies the state of a memory's weights, without reading them."""
+
+    trained: tuple[tuple[int, int], ...]  # each tensor's id, and how often it was changed in place
+    scales: tuple[float, ...]
+    direct: DirectSlots | None
+    tensors: tuple[Tensor, ...] = field(compare=False)  # kept, so that their ids aren't reused
 
 
 @dataclass(eq=False, repr=False)
@@ -115,6 +127,28 @@ class Memory:
     def statements(self) -> int:
         """The number of statements that have direct slots."""
         return len(self.direct.statements) if self.direct else 0
+
+    @property
+    def version(self) -> Version:
+        tensors = tuple(t for t in (self.gates, self.keys, self.values) if t is not None)
+        # Writes to inference tensors aren't counted, nor are an optimiser's through `.data`.
+        counted = not any(t.requires_grad or t.is_inference() for t in tensors)
+        trained = tuple((id(t), t._version if counted else next(_UNIQUE)) for t in tensors)
+        return Version(trained, tuple(self.scales.tolist()), self.direct, tensors)
+
+    @property
+    def is_swiglu(self) -> bool:
+        return self.gates is not None and self.activation in ("silu", "swish")
+
+    def blocks(self, layer: int) -> list[tuple[Tensor, Tensor, Tensor, float]]:
+        """G, K, V and tau of a gated memory's trained slots in a layer, and of its direct ones."""
+        blocks = []
+        if layer in self.layers and self.gates is not None:
+            i = self.layers.index(layer)
+            blocks.append((self.gates[i], self.keys[i], self.values[i], float(self.scales[i])))
+        if self.direct and layer in self.direct.layers:
+            blocks.append((*self.direct.rows(layer), 1.0))
+        return blocks
 
     def without_sources(self) -> "Memory":
         """A shallow copy for a storage that lacks its sources, so that no statement is retired."""

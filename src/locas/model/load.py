@@ -8,7 +8,6 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from locas.backbone.backbone import Backbone
-from locas.backbone.loading import load_pretrained
 from locas.learn.initialisers import new_memory
 from locas.model.arguments import check_fits, check_same_recipe
 from locas.model.disk_storage import DiskStorage
@@ -41,7 +40,8 @@ def load(
         kind: The slots' form, "glu" or "mlp". Default: that of the backbone's FFN.
         write: The update rule. Default: "backprop".
         device: Default: the best one available.
-        dtype: Default: the fastest that is safe on the device.
+        dtype: Default: the fastest that is safe on the device. On a CPU, a Llama-like model then
+            generates from a copy with 8-bit weights and activations. Naming a dtype prevents that.
         retriever: A retriever's name, or a `Retriever` that serves only this model. Default:
             "hybrid", or the name in `LOCAS_RETRIEVER`.
         embedder: The name or folder of a Sentence Transformers model for hybrid search. Default:
@@ -51,10 +51,11 @@ def load(
         LocasError: The model can't be found or is not supported, or an option is invalid.
     """
     recipe = choose_recipe(preset, width=width, kind=kind, write=write)
-    retriever_factory(retriever)  # refuses a bad one before the model loads
+    factory = retriever_factory(retriever)  # refuses a bad one before the model loads
     embedder = None if embedder is None else checked_embedder(embedder)
-    pretrained = load_pretrained(str(model), device, dtype)
-    return attach(*pretrained, preset=recipe, width=width, retriever=retriever, embedder=embedder)
+    with _detaching_on_error(Backbone.load(str(model), device, dtype)) as backbone:
+        memory = new_memory(backbone, recipe, exact_width=width is not None)
+        return Model(backbone, memory, None, factory, embedder)
 
 
 def attach(
@@ -81,7 +82,7 @@ def attach(
     recipe = choose_recipe(preset, width=width, kind=kind, write=write)
     factory = retriever_factory(retriever)
     embedder = None if embedder is None else checked_embedder(embedder)
-    with _hooked(hf_model, tokenizer) as backbone:
+    with _detaching_on_error(Backbone(hf_model, tokenizer)) as backbone:
         memory = new_memory(backbone, recipe, exact_width=width is not None)
         return Model(backbone, memory, None, factory, embedder)
 
@@ -117,20 +118,21 @@ def open(
     embedder = None if embedder is None else checked_embedder(embedder)
     if not stored.exists() and create:
         recipe = choose_recipe(preset or "default", width=width, kind=kind, write=write)
-        with _hooked(*load_pretrained(str(model or DEFAULT_MODEL), device, dtype)) as backbone:
+        with _detaching_on_error(
+            Backbone.load(str(model or DEFAULT_MODEL), device, dtype)
+        ) as backbone:
             memory = new_memory(backbone, recipe, exact_width=width is not None)
             return Model(backbone, memory, stored, factory, embedder)
     memory = stored.current()
     check_same_recipe(name, memory, preset, width=width, kind=kind, write=write)
-    with _hooked(*load_pretrained(str(model or memory.model), device, dtype)) as backbone:
+    with _detaching_on_error(Backbone.load(str(model or memory.model), device, dtype)) as backbone:
         check_fits(memory, backbone, name, mismatch_advice(model))
         return Model(backbone, memory.to(backbone.device), stored, factory, embedder)
 
 
 @contextmanager
-def _hooked(hf_model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Iterator[Backbone]:
-    """Yield a `Backbone`, and remove its hooks if the block fails."""
-    backbone = Backbone(hf_model, tokenizer)
+def _detaching_on_error(backbone: Backbone) -> Iterator[Backbone]:
+    """Remove the backbone's hooks if the block fails."""
     try:
         yield backbone
     except BaseException:
@@ -143,7 +145,7 @@ def backbone_for(
 ) -> Backbone:
     """Load the backbone that all the named memories were made with."""
     first = DiskStorage(names[0]).current()
-    with _hooked(*load_pretrained(model or first.model, device, dtype)) as backbone:
+    with _detaching_on_error(Backbone.load(model or first.model, device, dtype)) as backbone:
         for name in names:
             advice = f"`locas rebuild {name} -m MODEL` moves a memory to another backbone."
             check_fits(DiskStorage(name).current(), backbone, name, advice)

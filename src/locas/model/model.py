@@ -13,9 +13,11 @@ from locas.errors import LocasError, require_at_least, require_text
 from locas.export import Export
 from locas.export.formats import export
 from locas.generate.answers import Answer, answer
+from locas.generate.prefixes import PrefixCache
 from locas.generate.prompts import Question, messages_of
 from locas.learn.compiled import check_compilable
 from locas.learn.footprint import reading_footprint
+from locas.learn.initialisers import memory_layers
 from locas.learn.loop import Progress, ReadLoop, Report, Scorer, run_single
 from locas.loaders.examples import Examples
 from locas.loaders.files import TextFile
@@ -78,6 +80,7 @@ class Model:
         corpus = SqlCorpus(lambda *mode: self._storage.catalogue.database.connect(*mode))
         self._retriever = SyncedRetriever(corpus, retriever)
         self._embedder = embedder
+        self._prefixes = PrefixCache(backbone)
         if embedder:
             set_embedder(self._storage, memory, embedder)
         backbone.adapter = memory
@@ -522,7 +525,7 @@ class Model:
         """
         self._check_attached()
         retriever = None if closed_book else self._retriever
-        reply = answer(self._backbone, question, max_tokens, temperature, retriever)
+        reply = answer(self._backbone, question, max_tokens, temperature, retriever, self._prefixes)
         if reply.closed_book and self._memory.direct and self._backbone.adapter:
             reply.find_recited = self._storage.catalogue.drill_store.recited
         if not stream:
@@ -607,6 +610,8 @@ class Model:
     def detach(self) -> PreTrainedModel:
         """Remove the hooks permanently and return the backbone. The memory can still be saved."""
         self._backbone.detach()
+        self._backbone.w8a8 = None
+        self._prefixes.drop()
         self._loop = None
         return self.hf_model
 
@@ -617,14 +622,15 @@ class Model:
     @contextmanager
     def _writing(self) -> Iterator[ModelState]:
         self._loop = None
+        self._prefixes.drop()
         with self._state.writing():
             yield self._state
 
     def _scoring_loop(self, window: int | None) -> ReadLoop:
-        chunk = self._memory.recipe.chunk
-        return ReadLoop(
-            self._backbone, Scorer(self._backbone), self._backbone.new_cache(window), chunk
-        )
+        backbone, memory = self._backbone, self._memory
+        layers = memory.layers or memory_layers(backbone, memory.recipe)
+        scorer = Scorer(backbone, 0 if memory.direct else min(layers))
+        return ReadLoop(backbone, scorer, backbone.new_cache(window), memory.recipe.chunk)
 
     def _ids(self, text: Text | TokenIds) -> Iterator[int]:
         tokens, ids = self._backbone.tokens, token_ids(text, self._backbone)

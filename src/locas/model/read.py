@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from locas.backbone.backbone import Backbone
-from locas.backbone.loading import load_pretrained
 from locas.errors import LocasError
 from locas.learn.batched import run_batched
 from locas.learn.initialisers import new_memory
@@ -103,7 +102,7 @@ def load_for_reading(
         check_same_recipe(storage.name, memory, preset, **recipe_options)
         own_model = own_model or memory.model
         recipes.append(memory.recipe)
-    backbone = Backbone(*load_pretrained(model or own_model or DEFAULT_MODEL, device, dtype))
+    backbone = Backbone.load(model or own_model or DEFAULT_MODEL, device, dtype)
     for storage in stored:
         check_fits(storage.current(), backbone, storage.name, mismatch_advice(model))
     if len(stored) < len(names):  # `new_memory` refuses a width that the backbone lacks

@@ -97,4 +97,4 @@ def run(app: FastAPI, listener: socket.socket) -> None:
 async def _evict_idle(runtime: Runtime) -> None:
     while True:
         await asyncio.sleep(runtime.limits.idle_seconds / 4)
-        await to_thread.run_sync(runtime.cache.evict_idle, runtime.limits.idle_seconds)
+        await to_thread.run_sync(runtime.evict_idle)

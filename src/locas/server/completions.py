@@ -93,9 +93,10 @@ class _Completion(Exchange):
             **more,
         }
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> Json:
         return {
             "prompt_tokens": self.prompt_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
             "completion_tokens": self.reply_tokens,
             "total_tokens": self.prompt_tokens + self.reply_tokens,
         }

@@ -6,7 +6,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -38,12 +38,17 @@ class Exchange(ABC):
         self._metrics: Metrics = request.app.state.metrics
         self._learns: bool = request.app.state.learn
         self._cites: bool = request.app.state.cite
+        self._key: str = request.scope["locas.key"].sha256
         self._evidence = Evidence()
         self._on_reply: Callable[[str], None] | None = None
         self.id, self.created = secrets.token_hex(12), time.time()
         self.replies: Sequence[Reply] = ()
         self.prompt_tokens = 0
         self.extra: Json = {}  # the fields that Locas adds, and that are known before the reply
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.replies[0].generation.cached_tokens
 
     @abstractmethod
     def begin(self, memory: str | None) -> None:
@@ -69,6 +74,7 @@ class Exchange(ABC):
         stops: Sequence[str] = (),
         count: int = 1,
     ) -> None:
+        chat = replace(chat, user=(self._key, repr(options.user)))
         self.replies, self._evidence = self.runtime.chat(memory, chat, sampling, stops, count)
         self.prompt_tokens = len(self.replies[0].generation.prompt)
         self.extra = {"sources": list(map(asdict, self._evidence.excerpts)), "remembered": []}

@@ -143,6 +143,7 @@ class ChatOptions(SampledRequest):
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     top_logprobs: TopLogprobs | None = None
+    user: Any = Field(None, description="The end user. Users never share a chat's KV cache.")
     closed_book: bool = Field(False, description="Answer from the weights alone.")
     learn: bool | None = Field(None, description="Default: whether the server has --learn.")
     cite: bool | None = Field(

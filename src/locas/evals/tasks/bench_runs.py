@@ -17,6 +17,7 @@ from locas.backbone.quantised import form_of
 from locas.evals import machine
 from locas.evals.baselines.hf_reference import piecewise_losses, recomputed_losses, stock_pass
 from locas.evals.methods import LoraSettings, Method, diverged, reader_for
+from locas.recipe import Recipe
 
 _WARM_UP_TOKENS = 64
 
@@ -69,7 +70,10 @@ def run_recomputed(setup: Setup) -> Run:
 def run_method(setup: Setup, method: Method) -> Run:
     """Read with the same reader as `eval pg19`, then score the following tokens frozen."""
     with _route(setup):
-        return _read(setup, method, Backbone(*_load(setup)))
+        # Only Locas has W8A8, so it is no part of a baseline, nor of equal arithmetic.
+        shipped = setup.dtype is None and not setup.stock_route
+        w8a8 = shipped and isinstance(method.learner, Recipe)
+        return _read(setup, method, Backbone(*_load(setup), w8a8=w8a8))
 
 
 def _read(setup: Setup, method: Method, backbone: Backbone) -> Run:

@@ -1,6 +1,6 @@
 """Turns a chat, with its tools and its reply's schema, into a prompt and a format for replies."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -25,6 +25,7 @@ class Chat:
     tools: Sequence[Tool] = ()
     call_required: bool = False
     parallel_calls: bool = True
+    user: Hashable = None  # who asks. Only they reuse this chat's KV cache, and None never does.
 
     @property
     def is_json(self) -> bool:

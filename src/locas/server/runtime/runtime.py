@@ -1,7 +1,8 @@
 """The operations behind the server's routes. Every method is thread-safe."""
 
 import datetime
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -66,7 +67,7 @@ class Runtime:
     ) -> None:
         """`resumed` names the memories whose unfinished learning is taken up. Default: all."""
         pretrained = load_pretrained(model, device, dtype)
-        backbone, for_learning, for_asking = shared_backbones(*pretrained, 3)
+        backbone, for_learning, for_asking = shared_backbones(*pretrained, 3, dtype is None)
         self._for_asking = ServedBackbone(for_asking, device, dtype)
         self._host: Host | None = None
         self._backbone, self.turns = backbone, Turns()
@@ -110,7 +111,9 @@ class Runtime:
             refusal = self._backbone.tokens.encode(evidence.refusal)
             return [Reply(Generation.of(ids, refusal), format, stops) for ids in prompts], evidence
         open_book = bool(evidence.excerpts)
-        return self._generate(name, prompts, sampling, stops, format, open_book), evidence
+        return self._generate(
+            name, prompts, sampling, stops, format, open_book, chat.user
+        ), evidence
 
     def ask(self, name: str, question: str, max_tokens: int) -> Answer:
         """The whole greedy answer to one question."""
@@ -183,13 +186,24 @@ class Runtime:
         storage = DiskStorage(name, self.store)
         with self.worker.suspended(name), storage.writing():
             forgetting.forget(storage, sources)
-        self.cache.evict(name)
+        self._evict(name)
         self.worker.schedule(name)
 
     def delete(self, name: str) -> None:
         with self.worker.suspended(name):
             self.store.remove(name)
+        self._evict(name)
+
+    def evict_idle(self) -> None:
+        """Free the memories and the chats' KV caches that have not been used lately."""
+        self.cache.evict_idle(seconds := self.limits.idle_seconds)
+        self.engine.prefixes.drop(lambda turn: time.monotonic() - turn.kept_at > seconds)
+
+    def _evict(self, name: str) -> None:
         self.cache.evict(name)
+        self.engine.prefixes.drop(
+            lambda turn: isinstance(turn.owner, tuple) and turn.owner[0] == name
+        )
         self.worker.errors.pop(name, None)
 
     def _text_prompt(self, prompt: str | list[int]) -> list[int]:
@@ -214,6 +228,7 @@ class Runtime:
         stops: Sequence[str],
         format: ReplyFormat,
         open_book: bool,
+        user: Hashable = None,
     ) -> list[Reply]:
         if len(prompts) > (limit := self.limits.batch + self.limits.queue):
             raise LocasError(f"A request can ask for at most {limit} replies.")
@@ -236,6 +251,7 @@ class Runtime:
                 adapter,
                 sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + n),
                 constraint(prompt),
+                None if user is None else (name, user),
             )
             for n, prompt in enumerate(prompts)
         ]
