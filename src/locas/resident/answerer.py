@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol
 from locas.backbone.backbone import Backbone
 from locas.backbone.devices import SPREAD, choose_device
 from locas.backbone.fingerprint import same_backbone
-from locas.backbone.loading import load_pretrained
 from locas.errors import LocasError
 from locas.memory.slots import Memory
 from locas.model.arguments import check_fits
@@ -58,7 +57,7 @@ class LoadedBackbones:
             self._backbone = None
             gc.collect()  # a backbone and its hooks refer to each other
         self._key = self._key_of(name, request)
-        self._backbone = Backbone(*load_pretrained(name, request.device, request.dtype))
+        self._backbone = Backbone.load(name, request.device, request.dtype)
         return self._backbone
 
     def check(self, names: set[str], request: Request) -> None:
