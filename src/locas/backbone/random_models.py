@@ -1,5 +1,7 @@
 """Models of a published shape with random weights, so that speed can be measured offline."""
 
+from typing import Any
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
@@ -23,7 +25,7 @@ _QWEN3 = {
     "max_position_embeddings": 32_768,
     "tie_word_embeddings": True,
 }
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": {**_QWEN3, "hidden_size": 1024, "intermediate_size": 3072},
     "qwen3-1.7b": {**_QWEN3, "hidden_size": 2048, "intermediate_size": 6144},
     "tiny": {  # for tests
