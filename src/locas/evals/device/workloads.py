@@ -40,7 +40,7 @@ def random_writer(backbone: Backbone, config: DirectConfig) -> Writer:
     generator, hidden = torch.Generator().manual_seed(0), backbone.hidden_size
 
     def vectors(*shape: int) -> Tensor:
-        return torch.randn(*shape, hidden, generator=generator) / hidden**0.5
+        return torch.randn(*shape, hidden, generator=generator).div_(hidden**0.5)
 
     circuit = replace(
         Circuit(*(vectors() for _ in fields(Circuit))),
