@@ -123,6 +123,7 @@ def _start_resident(path: Path) -> socket.socket:
         imports = [each for each in (Path(p).absolute() for p in sys.path) if each not in unwanted]
         with sockets.listen(path) as listener:
             connection = sockets.connect(path)
+            connection.settimeout(None)  # a busy machine may be slow to start it
             subprocess.Popen(
                 [sys.executable, "-c", _START, str(listener.fileno()), path, *imports],
                 stdin=subprocess.DEVNULL,
