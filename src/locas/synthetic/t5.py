@@ -11,6 +11,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.modeling_outputs import BaseModelOutput
 
 from locas.backbone import cpu_matmul
+from locas.backbone.devices import without_cudnn_attention
 from locas.hub import load_or_download
 from locas.synthetic.base import DEFAULT_STORED_NAME
 from locas.synthetic.dialogue import Completer, DialogueGenerator
@@ -94,7 +95,7 @@ class T5Generator(DialogueGenerator):
             "top_k": config.t5_top_k,
         }
         questions: list[str] = []
-        with cpu_matmul.rerouted(cpu_matmul.linears(self._model)):
+        with cpu_matmul.rerouted(cpu_matmul.linears(self._model)), without_cudnn_attention():
             for start in range(0, len(prompts), _DECODER_BATCH):
                 states, mask = self._encode(prompts[start : start + _DECODER_BATCH])
                 ids = self._model.generate(

@@ -1,6 +1,6 @@
 """Forward passes without gradients on the W8A8 copy."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -39,7 +39,7 @@ class Stream(Protocol):
 class _Bindings:
     """Each session's bound slots and cache rows, which stay the same from token to token."""
 
-    key: Hashable
+    key: object
     of_sessions: list[Any]
     tensors: list[Tensor]  # ONNX Runtime holds only their addresses
 
@@ -97,7 +97,7 @@ class Decoder:
         rows = self._pool.arrange([streams[index].cache for index in order], together, longest)
         by_row = [index for _, index in sorted(zip(rows, order, strict=True))]
         groups = [range(together), *(range(row, row + 1) for row in range(together, len(rows)))]
-        states = {}
+        states: dict[int, Tensor] = {}
         for group in filter(None, groups):
             members = by_row[group.start : group.stop]
             results = self._forward([streams[index] for index in members], group)

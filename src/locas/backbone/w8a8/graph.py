@@ -122,7 +122,12 @@ class _Graph:
         def product(weight: Tensor) -> str:
             codes, scales = quantise(weight, _GROUP)
             w = self._weight(codes.view(torch.uint8).add_(_LEVELS + 1))
-            sizes = {"N": weight.shape[0], "K": weight.shape[1], "block_size": _GROUP, "bits": 8}
+            sizes: dict[str, Any] = {
+                "N": weight.shape[0],
+                "K": weight.shape[1],
+                "block_size": _GROUP,
+                "bits": 8,
+            }
             inputs = x, w, self.constant(scales)  # accuracy level 4 quantises x too
             return self.op("MatMulNBits", *inputs, domain=_CONTRIB, accuracy_level=4, **sizes)
 

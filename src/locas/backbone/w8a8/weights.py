@@ -28,12 +28,12 @@ def suits(model: PreTrainedModel) -> bool:
     config, parameters = model.config, model.num_parameters()
     if config.model_type not in MODEL_TYPES or model.device.type != "cpu":
         return False
-    layers = model.base_model.get_submodule("layers")
-    return (
+    attention: Any = model.base_model.get_submodule("layers.0.self_attn")
+    return bool(
         config.hidden_act == "silu"
         and not getattr(config, "sliding_window", None)
         and config.rope_parameters.get("rope_type") != "longrope"
-        and layers.get_submodule("0.self_attn").head_dim % 16 == 0
+        and attention.head_dim % 16 == 0
         and config.num_hidden_layers > 1
         and MIN_PARAMETERS <= parameters <= free_bytes(model.device) // 3
     )
