@@ -123,6 +123,30 @@ def test_reading_runs_the_lower_layers_on_it_and_learns_the_same(monkeypatch):
     assert gains[0] == pytest.approx(gains[1], rel=0.05)
 
 
+@pytest.mark.slow
+def test_a_traced_step_does_not_replay_the_copys_results(monkeypatch):
+    monkeypatch.setattr(backbone_module, "W8A8_AFTER_TOKENS", 64)
+    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+    exact, traced = attached(), attached()
+    quantised(traced)
+    expected = exact.read(tiny.SEQUEL, window=64).losses
+    assert traced.read(tiny.SEQUEL, window=64, compile=True).losses == pytest.approx(
+        expected, abs=0.05
+    )
+
+
+def test_torchs_default_dtype_changes_nothing():
+    first, second = attached(), attached()
+    for model in (first, second):
+        quantised(model)
+    expected = first.ask("Who?", max_tokens=6, closed_book=True).text
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert second.ask("Who?", max_tokens=6, closed_book=True).text == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_only_a_load_with_no_dtype_makes_the_copy(folder):
     assert locas.load(folder, device="cpu")._backbone.w8a8
     assert locas.open("notes", create=True, model=folder, device="cpu")._backbone.w8a8

@@ -282,7 +282,9 @@ def bare_workers(monkeypatch):
 
 
 def driver_on(device):
-    return SimpleNamespace(name="", device=torch.device(device), precision="", fingerprint="")
+    return SimpleNamespace(
+        name="", device=torch.device(device), precision="", fingerprint="", w8a8=None
+    )
 
 
 @pytest.mark.slow

@@ -81,7 +81,12 @@ def _compile(backbone: Backbone, example: PendingUpdate, inputs: Sequence[Tensor
 
     example.chunk.cache.fork().evict(len(example.chunk.ids))  # caches the RoPE shift for tracing
     mode = "reduce-overhead" if backbone.device.type == "cuda" else None
-    graph: _Graph = torch.compile(make_fx(pure)(*inputs), dynamic=False, fullgraph=True, mode=mode)
+    w8a8, backbone.w8a8 = backbone.w8a8, None  # a trace would keep its results as constants
+    try:
+        traced = make_fx(pure)(*inputs)
+    finally:
+        backbone.w8a8 = w8a8
+    graph: _Graph = torch.compile(traced, dynamic=False, fullgraph=True, mode=mode)
     return graph
 
 

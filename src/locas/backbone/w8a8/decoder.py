@@ -136,7 +136,7 @@ class Decoder:
         for session, binding in zip(self.weights.sessions, bindings, strict=False):
             for name, array in (positions | {"residual": residual}).items():
                 binding.bind_cpu_input(name, array)
-            output, ffn_input = torch.empty(2, *residual.shape)
+            output, ffn_input = torch.empty(2, *residual.shape, dtype=torch.float32)
             _bind_all(binding.bind_output, {"output": output, "ffn_input": ffn_input})
             session.run_with_iobinding(binding)
             residual = output.numpy()
@@ -187,7 +187,7 @@ def _use_one_thread() -> None:
 
 
 def _rope_tables(rotary: torch.nn.Module, positions: int) -> dict[str, Tensor]:
-    tables = rotary(torch.zeros(1), torch.arange(positions)[None])
+    tables = rotary(torch.zeros(1, dtype=torch.float32), torch.arange(positions)[None])
     cos, sin = (table[0].chunk(2, dim=1)[0].contiguous() for table in tables)
     return {"cos": cos, "sin": sin}
 

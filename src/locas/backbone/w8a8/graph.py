@@ -38,8 +38,8 @@ _CONTRIB = "com.microsoft"
 def hadamard(size: int) -> Tensor:
     """Sylvester's orthonormal Hadamard matrix. `size` is a power of two."""
     if size == 1:
-        return torch.ones(1, 1)
-    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2), hadamard(size // 2))
+        return torch.ones(1, 1, dtype=torch.float32)
+    return torch.kron(torch.tensor([[1, 1], [1, -1]]), hadamard(size // 2)) / math.sqrt(2)
 
 
 def quantise(weight: Tensor, group: int) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,7 @@ def slot_inputs(
     """Each distinct memory's slots occur once. A sequence's scales are 0 for the others' slots."""
     versions = [adapter and adapter.version for adapter in adapters]
     distinct = {v: adapter for v, adapter in zip(versions, adapters, strict=True) if adapter}
-    users = {v: torch.tensor([[float(own == v)] for own in versions]) for v in distinct}
+    users = {v: torch.tensor([[own == v] for own in versions]).float() for v in distinct}
     nothing = [(*torch.zeros(3, 1, hidden), torch.zeros(1, 1))]
     inputs = {}
     for layer in layers:
