@@ -125,7 +125,7 @@ def test_reading_runs_the_lower_layers_on_it_and_learns_the_same(monkeypatch):
 
 @pytest.mark.slow
 def test_a_traced_step_does_not_replay_the_copys_results(monkeypatch):
-    monkeypatch.setattr(backbone_module, "W8A8_AFTER_TOKENS", 64)
+    monkeypatch.setattr(backbone_module, "W8A8_AFTER_TOKENS", 16)
     monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
     exact, traced = attached(), attached()
     quantised(traced)
