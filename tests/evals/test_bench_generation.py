@@ -42,11 +42,11 @@ def test_both_engines_do_the_same_work_and_the_ratios_are_of_their_speeds(
 ):
     program("llama-server")
     theirs, dtypes = [], []
-    generate, load = llama_cpp.LlamaServer.generate, timed_engine.load_pretrained
+    generate, load = llama_cpp.LlamaServer.generate, timed_engine.Backbone.load
     monkeypatch.setattr(
         llama_cpp.LlamaServer, "generate", lambda s, *a: theirs.append(a) or generate(s, *a)
     )
-    monkeypatch.setattr(timed_engine, "load_pretrained", lambda *a: dtypes.append(a[2]) or load(*a))
+    monkeypatch.setattr(timed_engine.Backbone, "load", lambda *a: dtypes.append(a[2]) or load(*a))
     found = cli.json("bench", story, "-m", tiny_folder, "--generation", "--repeats", "1")
 
     assert dtypes == [None]
