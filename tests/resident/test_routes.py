@@ -42,7 +42,14 @@ def as_in_its_own_process(*arguments, stdin=None):
 
 def shell(*arguments, python=()):
     command = [sys.executable, *python, "-m", "locas", "ask", *arguments]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job ignores Ctrl-C, and its children would too.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
 
 
 def pids(cli, kind="resident"):
@@ -117,7 +124,7 @@ def check_shell(*options):
         finally:
             endless.send_signal(signal.SIGCONT)
             endless.send_signal(signal.SIGINT)
-        assert endless.communicate()[1] == "\nStopped.\n"
+        assert endless.communicate(timeout=300)[1] == "\nStopped.\n"
     assert endless.returncode == 130
 
 
