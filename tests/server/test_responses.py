@@ -61,7 +61,9 @@ def test_a_function_call_is_continued_by_id_or_by_resending(server):
     output = {"type": "function_call_output", "call_id": call.call_id, "output": "It is."}
     by_id = create(server, [output], previous_response_id=first.id)
     resent = create(server, [{"role": "user", "content": "Lit?"}, call, output])
-    assert (by_id.output_text, by_id.usage) == (resent.output_text, resent.usage)
+    assert by_id.output_text == resent.output_text
+    uncached = {"exclude": {"input_tokens_details"}}  # the second reuses the first's KV cache
+    assert by_id.usage.model_dump(**uncached) == resent.usage.model_dump(**uncached)
     assert by_id.usage.input_tokens > create(server, "Lit?").usage.input_tokens + 30
 
 
