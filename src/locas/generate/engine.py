@@ -156,7 +156,9 @@ class Engine:
 
     def _admit(self) -> None:
         """Fill the batch from the queue."""
-        self._retire([each for each in self._running if each.generation.cancelled])
+        cancelled = [each for each in self._running if each.generation.cancelled]
+        self._running = [each for each in self._running if each not in cancelled]
+        self._keep_caches(cancelled)
         while self._waiting and len(self._running) < self._batch:
             with self._changed:
                 generation = self._waiting.popleft()
@@ -184,20 +186,16 @@ class Engine:
         self._running.append(_Running(generation, sequence, turn, adapter))
 
     def _step(self) -> None:
-        contexts = {each.sequence: (each.turn.cache, each.adapter) for each in self._running}
+        batch = self._running
+        contexts = {each.sequence: (each.turn.cache, each.adapter) for each in batch}
         sampled = step(self._backbone, contexts, _PREFILL_TOKENS) if contexts else []
-        batch, finished = (
-            self._running,
-            [each for each in self._running if each.sequence.finish_reason],
-        )
         self._running = [each for each in batch if not each.sequence.finish_reason]
         for generation, sequence, _, _ in batch:
             if sequence in sampled:
                 generation.publish(sequence)
-        self._retire(finished)
+        self._keep_caches([each for each in batch if each.sequence.finish_reason])
 
-    def _retire(self, ended: Sequence["_Running"]) -> None:
-        self._running = [each for each in self._running if each not in ended]
+    def _keep_caches(self, ended: Sequence["_Running"]) -> None:
         for _, sequence, turn, adapter in ended:
             self.prefixes.keep(turn, adapter, sequence.output)
 

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from locas.backbone.kv_cache import KVCache
 
@@ -73,13 +72,10 @@ class KVPool:
         if rows > old_rows or not tokens <= self.capacity <= 4 * tokens:
             for row in self._owners:
                 self._vacate(row)
-            self.buffer = _empty(2, layers, max(old_rows, _power_of_two(rows)), heads, tokens, size)
+            shape = 2, layers, max(old_rows, _power_of_two(rows)), heads, tokens, size
+            self.buffer = torch.empty(shape, dtype=torch.float32, device="cpu")
             self._owners = {}
 
 
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-def _empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
