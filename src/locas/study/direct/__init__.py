@@ -128,19 +128,20 @@ class DirectStudy:
             )
         config = self.config.direct
         calibration = calibration_for(backbone, config, progress)
-        threshold = calibration.circuit.threshold.new_tensor(
-            [config.threshold, config.threshold_slope]
-        )
-        circuit = replace(calibration.circuit, threshold=threshold)
-        if memory.direct:
-            own = memory.to(backbone.device).direct
-            assert own is not None
-            if not own.circuit.matches(circuit):
-                raise LocasError(
-                    "The memory was studied with another calibration than this machine's. Use "
-                    "`locas rebuild` to study its sources again, or use the gradient method."
-                )
+        if own := memory.direct and memory.to(backbone.device).direct:
             circuit = own.circuit
+            if not circuit.matches(calibration.circuit):  # it was studied on another machine
+                calibration = calibration_for(backbone, config, progress, circuit.primer)
+            if not circuit.matches(calibration.circuit):
+                raise LocasError(
+                    "The memory was studied with other calibration settings. Use `locas rebuild` "
+                    "to study its sources again, or use the gradient method."
+                )
+        else:
+            threshold = [config.threshold, config.threshold_slope]
+            circuit = replace(
+                calibration.circuit, threshold=calibration.circuit.threshold.new_tensor(threshold)
+            )
         runner = Runner(backbone, config.batch_tokens)
         return Writer(runner, circuit, calibration.statistics, config, self.config.seed)
 

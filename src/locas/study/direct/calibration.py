@@ -10,6 +10,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from locas.atomic import lock, write_whole
 from locas.backbone.backbone import Backbone
@@ -30,6 +31,9 @@ from locas.study.direct.writing import Statistics, Writer
 
 _VERSION = 1  # of the method. Raise it when a change in the code outdates cached calibrations
 _MIN_DEPTH = 8
+# Training a primer amplifies rounding, so each machine would find another, and their memories could
+# not be merged. These are by `calibration_key`, and `benchmarks/fit_primers.py` trains them.
+PRIMERS = Path(__file__).with_name("primers.safetensors")
 _CHECKED_PASSAGES, _CHECKED_PROMPTS, _CHECKED_TOKENS = 3, 12, 12
 
 
@@ -60,16 +64,24 @@ def structural_problem(backbone: Backbone, config: DirectConfig) -> str | None:
 
 
 def calibration_for(
-    backbone: Backbone, config: DirectConfig, progress: ProgressCallback
+    backbone: Backbone,
+    config: DirectConfig,
+    progress: ProgressCallback,
+    primer: Tensor | None = None,
 ) -> Calibration:
-    """Load the backbone's calibration, or make it. A second process waits for the first."""
-    path = _cache_path(backbone, config)
+    """Load the backbone's calibration, or make it. A second process waits for the first.
+
+    It is made for `primer`, or else for the package's primer, or else a primer is trained.
+    """
+    key = calibration_key(backbone, config)
+    primer = safetensors.torch.load_file(PRIMERS).get(key) if primer is None else primer
+    path = _cache_path(key if primer is None else f"{key}-{_digest(primer.tolist())[:8]}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock(path.with_suffix(".lock")):
             if found := _load(path, backbone.device):
                 return found
-            calibration = calibrate(backbone, config, progress)
+            calibration = calibrate(backbone, config, progress, primer)
             _save(path, calibration)
     except OSError as error:
         raise StorageError(
@@ -79,8 +91,21 @@ def calibration_for(
     return calibration
 
 
+def calibration_key(backbone: Backbone, config: DirectConfig) -> str:
+    """A digest of all that a calibration depends on, apart from rounding."""
+    prompt = Runner(backbone, config.batch_tokens).prompt("?").ids[-8:]
+    return _digest(
+        [_VERSION, backbone.fingerprint, prompt, config.calibration, *map(read_file, FILES)]
+    )
+
+
 @torch.no_grad()
-def calibrate(backbone: Backbone, config: DirectConfig, progress: ProgressCallback) -> Calibration:
+def calibrate(
+    backbone: Backbone,
+    config: DirectConfig,
+    progress: ProgressCallback,
+    primer: Tensor | None = None,
+) -> Calibration:
     runner, corpus = (
         Runner(backbone, config.batch_tokens),
         Corpus(backbone.tokens, config.calibration),
@@ -88,7 +113,7 @@ def calibrate(backbone: Backbone, config: DirectConfig, progress: ProgressCallba
     advance = _percentages(progress)
     advance(0)
     with backbone.use_adapter(None):
-        addressing = fit_addressing(runner, corpus, config, advance)
+        addressing = fit_addressing(runner, corpus, config, advance, primer)
         circuit, statistics = fit_recitation(runner, corpus, config, addressing, advance)
     scores = _self_check(Writer(runner, circuit, statistics, config), corpus)
     progress(StudyProgress("calibrating", 100, 100))
@@ -133,14 +158,15 @@ def _percentages(progress: ProgressCallback) -> Callable[[float], None]:
     return advance
 
 
-def _cache_path(backbone: Backbone, config: DirectConfig) -> Path:
+def _digest(inputs: object) -> str:
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
+
+
+def _cache_path(name: str) -> Path:
     import platformdirs  # here, so that `make device` runs without it
 
-    prompt = Runner(backbone, config.batch_tokens).prompt("?").ids[-8:]
-    inputs = [_VERSION, backbone.fingerprint, prompt, config.calibration, *map(read_file, FILES)]
-    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
     folder = os.environ.get("LOCAS_CACHE") or platformdirs.user_cache_dir("locas", False)
-    return Path(folder) / f"calibration-{digest}.safetensors"
+    return Path(folder) / f"calibration-{name}.safetensors"
 
 
 def _save(path: Path, calibration: Calibration) -> None:

@@ -48,23 +48,28 @@ class Addressing:
 
 
 def fit_addressing(
-    runner: Runner, corpus: Corpus, config: DirectConfig, advance: Advance
+    runner: Runner,
+    corpus: Corpus,
+    config: DirectConfig,
+    advance: Advance,
+    given_primer: Tensor | None = None,
 ) -> Addressing:
     backbone, settings = runner.backbone, config.calibration
-    depth = max(2, round(settings.address_depth * backbone.depth)) + 1
+    primed = max(2, round(settings.address_depth * backbone.depth))
+    depth = (primed if given_primer is None else len(given_primer)) + 1
     groups = []
     for passage in corpus.passages:
         for version in (passage, corpus.swapped(passage)):
             groups.append(cache_group(runner, corpus, version, depth))
         advance(0.3 / len(corpus.passages))
     trained = groups[: -2 * HELD_OUT_PASSAGES]
-    prompt = runner.prompt(corpus.prompts[0])
-    probed = backbone.probe(torch.tensor(prompt.ids, device=backbone.device), backbone.new_cache())
-    scale = float(probed[depth - 2][1][prompt.probe].float().square().mean().sqrt())
-    start = torch.zeros(depth - 1, backbone.hidden_size, device=backbone.device)
-    primer = train_primer(
-        runner, corpus, trained, start, scale, lambda: advance(0.3 / settings.primer_steps)
-    )
+    if given_primer is None:
+        primer = train_primer(
+            runner, corpus, trained, primed, lambda: advance(0.3 / settings.primer_steps)
+        )
+    else:
+        primer = given_primer.to(backbone.device)
+        advance(0.3)
 
     def embed_all(cached: Sequence[CachedPrompts]) -> Tensor:
         """The primer's strength varies, as it does when slots add it."""

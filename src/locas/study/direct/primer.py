@@ -75,8 +75,7 @@ def train_primer(
     runner: Runner,
     corpus: Corpus,
     groups: Sequence[Group],
-    start: Tensor,
-    scale: float,
+    layers: int,
     on_step: Callable[[], None],
 ) -> Tensor:
     """Minimise the cross-entropy of choosing each question's statement, or none.
@@ -86,8 +85,11 @@ def train_primer(
         logit(i) = temperature * (W q . W s_i / |W s_i| - threshold),    logit(none) = 0.
 
     q is not normalised, since an FFN slot can only apply a threshold to a linear function.
-    `scale` is the RMS of the residual stream, which sets the learning rate.
     """
+    backbone, prompt = runner.backbone, runner.prompt(corpus.prompts[0])
+    probed = backbone.probe(torch.tensor(prompt.ids, device=backbone.device), backbone.new_cache())
+    scale = float(probed[layers - 1][1][prompt.probe].float().square().mean().sqrt())
+    start = torch.zeros(layers, backbone.hidden_size, device=backbone.device)
     config, primer = corpus.config, start.clone().requires_grad_()
     head = start.new_tensor([0.2, log(20)]).requires_grad_()  # threshold, log temperature
     optimiser = torch.optim.Adam([{"params": [primer]}, {"params": [head]}], 0.02, (0.8, 0.95))
