@@ -9,14 +9,15 @@ import pytest
 import tiny
 import torch
 from programs import llama_server, ollama_server, printed, printed_arguments
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import locas
 from locas.generate.engine import Engine, Generation
 from locas.generate.generation import Sampling
 from locas.generate.prompts import prompt_for
 from locas.study.config import DirectConfig, StudyConfig
-from locas.study.direct import DirectStudy
+from locas.study.direct import DirectStudy, calibration
 from locas.study.direct.writing import Writer
 
 pytestmark = pytest.mark.slow
@@ -80,8 +81,8 @@ def test_an_export_run_by_its_printed_commands_gives_the_live_answers(model):
     learn(model, "ferry.txt", "orchard.txt")
     questions = (FERRY[0], ORCHARD[0], "What is the capital of France?")
     chats = [[{"role": "user", "content": question}] for question in questions]
-    # After a recited turn, an export differs from the live memory, as docs/method.md says.
     chats.append([*turn("Hello!", "Hello! How can I help?"), *chats[1]])
+    chats += [[*turn(*FERRY), *chats[1]], [*turn(*FERRY), *turn(*ORCHARD), *chats[2]]]
     live = [model.ask(chat, max_tokens=24, closed_book=True).text for chat in chats]
     assert live[:2] == [FERRY[1], ORCHARD[1]]
     exported = model.export("Ysolde's notes.gguf", "gguf")
@@ -90,6 +91,21 @@ def test_an_export_run_by_its_printed_commands_gives_the_live_answers(model):
     with ollama_server() as server:
         assert server.shell(printed(exported, "ollama"), stdin=FERRY[0]) == FERRY[1]
         assert [server.chat("locas-ysolde-s-notes", chat, 24) for chat in chats] == live
+
+
+def test_adapters_and_a_folded_model_answer_as_the_live_memory_after_a_recited_turn(model):
+    learn(model, "ferry.txt", "orchard.txt")
+    questions = (ORCHARD[0], "What is the capital of France?")
+    chats = [[*turn(*FERRY), {"role": "user", "content": question}] for question in questions]
+    live = [model.ask(chat, max_tokens=24, closed_book=True).text for chat in chats]
+    exported = model.export("notes.gguf", "gguf", adapter=True)
+    with llama_server(*printed_arguments(exported, "llama-server"), "--threads", 1) as server:
+        assert [server.answer(chat, 24) for chat in chats] == live
+    for form in ("hf", "peft"):
+        *_, folder, tokenizer = printed_arguments(model.export(form, form), "python")
+        run = pipeline("text-generation", folder, tokenizer=tokenizer)
+        replies = run(chats, max_new_tokens=24, do_sample=False)
+        assert [reply[0]["generated_text"][-1]["content"] for reply in replies] == live
 
 
 def test_a_recited_turn_does_not_disturb_the_next_reply(model):
@@ -165,6 +181,30 @@ def test_saved_memories_merge_with_no_study_and_keep_their_statements_as_they_le
     model.load_memory(locas.merge([locas.Memory.load(path) for path in Path().glob("*.locas")]))
     learn(model, "comet.txt")
     assert model.memory.statements == 6
+    assert [said(model, FERRY[0]), said(model, ORCHARD[0])] == [FERRY[1], ORCHARD[1]]
+
+
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_the_package_has_the_primer_of_todays_calibration(size):
+    backbone = locas.load(f"HuggingFaceTB/SmolLM2-{size}-Instruct", dtype="bfloat16")._backbone
+    key = calibration.calibration_key(backbone, DirectConfig())
+    assert key in load_file(calibration.PRIMERS), "Run benchmarks/fit_primers.py."
+
+
+def test_a_memory_goes_on_studying_where_the_calibration_has_another_primer(model, monkeypatch):
+    learn(model, "ferry.txt")
+    key = calibration.calibration_key(model._backbone, DirectConfig())
+    assert torch.equal(model.memory.direct.circuit.primer, load_file(calibration.PRIMERS)[key])
+
+    def elsewhere(*arguments):
+        found = calibration.calibration_for(*arguments)
+        if len(arguments) == 3:  # no primer was asked for
+            found.circuit.primer.neg_()
+            found.statistics.unrelated.zero_()
+        return found
+
+    monkeypatch.setattr("locas.study.direct.calibration_for", elsewhere)
+    learn(model, "orchard.txt")
     assert [said(model, FERRY[0]), said(model, ORCHARD[0])] == [FERRY[1], ORCHARD[1]]
 
 

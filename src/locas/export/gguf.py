@@ -14,7 +14,7 @@ from torch import Tensor
 from locas.atomic import write_whole
 from locas.backbone.backbone import Backbone
 from locas.errors import LocasError
-from locas.export import Export, folding, ollama
+from locas.export import Export, chat_template, folding, ollama
 from locas.export.folding import Weight
 from locas.export.gguf_vocabulary import add_vocabulary
 from locas.export.layout import Layout, smallest_layout, unsplit_layout, zero_padded
@@ -33,7 +33,7 @@ def export_model(backbone: Backbone, memory: Memory, path: Path) -> Export:
     layout = plan(backbone, memory)
     with _file_in(path, "model.gguf") as (partial, file):
         _write(backbone, partial, layout)
-        content = ollama.modelfile(backbone, file.name).encode()
+        content = ollama.modelfile(backbone, memory, file.name).encode()
         if file != path:
             (partial.parent / "Modelfile").write_bytes(content)
     modelfile = ollama.place_beside(file, content)
@@ -92,7 +92,14 @@ def export_adapter(backbone: Backbone, memory: Memory, path: Path, base: Path | 
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    return Export(file, _serve_command(backbone, base, "--lora", str(file)), base)
+    options = ["--lora", str(file)]
+    if memory.direct:  # the base is shared, so its own chat template suits other memories
+        template = base.with_suffix(".direct.jinja")
+        if not template.exists():
+            chat = chat_template.for_gguf(backbone.tokens, memory)
+            write_whole(template, chat.tokenizer.get_chat_template().encode())
+        options += ["--chat-template-file", str(template)]
+    return Export(file, _serve_command(backbone, base, *options), base)
 
 
 @contextmanager
@@ -117,7 +124,7 @@ def _write(backbone: Backbone, path: Path, layout: Layout) -> None:
             writer.add_string(_FINGERPRINT, backbone.fingerprint)
             writer.add_uint32(_WIDTH, layout.width)
         weights = _add_hyperparameters(writer, backbone, layout)
-        add_vocabulary(writer, backbone)
+        add_vocabulary(writer, backbone, layout.memory)
         for weight in folding.weights(backbone, layout):
             name = names.get_name(weight.name, try_suffixes=(".weight", ".bias"))
             if name is None:

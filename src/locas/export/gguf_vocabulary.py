@@ -10,6 +10,7 @@ from locas.backbone.backbone import Backbone
 from locas.errors import LocasError
 from locas.export import chat_template
 from locas.generate.prompts import prompt_for
+from locas.memory.slots import Memory
 
 # llama.cpp has its own copy of each way to split text, and knows it by name. These are the parts
 # of the regular expressions that tell them apart, most particular first.
@@ -20,7 +21,7 @@ _SPLITS = {
 }
 
 
-def add_vocabulary(writer: GGUFWriter, backbone: Backbone) -> None:
+def add_vocabulary(writer: GGUFWriter, backbone: Backbone, memory: Memory | None) -> None:
     tokenizer = backbone.tokens.tokenizer
     backend = getattr(tokenizer, "backend_tokenizer", None)
     spec = json.loads(backend.to_str()) if backend else {"model": {"type": None}}
@@ -62,7 +63,8 @@ def add_vocabulary(writer: GGUFWriter, backbone: Backbone) -> None:
     ):
         if number is not None:
             add(number)
-    writer.add_chat_template(chat_template.for_gguf(backbone.tokens).tokenizer.get_chat_template())
+    chat = chat_template.for_gguf(backbone.tokens, memory)
+    writer.add_chat_template(chat.tokenizer.get_chat_template())
 
 
 def _splitting(spec: dict[str, Any], backbone: Backbone) -> str:

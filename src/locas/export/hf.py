@@ -69,14 +69,19 @@ def export_adapter(backbone: Backbone, memory: Memory, path: Path, base: Path | 
     }
     if lower := {name: len(a) for name, a, _ in modules if len(a) < rank}:
         config |= {"rank_pattern": lower, "alpha_pattern": lower}
+    # The base is shared, so its chat template suits memories with no direct slots.
+    own_template = memory.direct and backbone.tokens.has_chat_template
     with atomic_output(path) as folder:
         folder.mkdir()
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+        if own_template:
+            chat_template.for_transformers(backbone.tokens, memory).save_pretrained(folder)
         comparison = compare_with_live(backbone, memory, base, folder)
-    command = _python_command(backbone, path, base)
+    command = _python_command(backbone, path, path if own_template else base)
     if allowed := next((each for each in _VLLM_RANKS if each >= rank), None):
         lora = ["--max-lora-rank", str(allowed), "--lora-modules", f"{path.name}={path}"]
+        lora += ["--chat-template", str(path / "chat_template.jinja")] if own_template else []
         command += f"\n{_vllm_command(backbone, memory, base, '--enable-lora', *lora)}"
     else:
         command += (
@@ -97,7 +102,7 @@ def _write(backbone: Backbone, folder: Path, layout: Layout) -> None:
             setattr(text_config, key, [value[layer.source] for layer in layout.layers])
     config.architectures, config.dtype = [type(model).__name__], backbone.dtype
     config.save_pretrained(folder)
-    chat_template.for_transformers(backbone.tokens).save_pretrained(folder)
+    chat_template.for_transformers(backbone.tokens, layout.memory).save_pretrained(folder)
     GenerationConfig(  # greedy and with no penalties, as the live memory is
         do_sample=False,
         bos_token_id=model.generation_config.bos_token_id,

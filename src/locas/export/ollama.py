@@ -11,12 +11,13 @@ from locas.backbone.backbone import Backbone
 from locas.backbone.tokens import Tokens
 from locas.errors import LocasError
 from locas.export import chat_template
+from locas.memory.slots import Memory
 
 _MARK = "LOCASMARK"  # stands for a message's content while a chat template is rendered
 _LONGEST_NAME = 80  # of a model in Ollama
 
 
-def modelfile(backbone: Backbone, file: str) -> str:
+def modelfile(backbone: Backbone, memory: Memory, file: str) -> str:
     """A Modelfile with the live memory's prompts, stop tokens and greedy decoding."""
     tokens = backbone.tokens
     stops = [tokens.tokenizer.decode([stop]) for stop in sorted(backbone.stop_tokens)]
@@ -24,7 +25,7 @@ def modelfile(backbone: Backbone, file: str) -> str:
         stops.append("\n")
     lines = [
         f"FROM {json.dumps(f'./{file}', ensure_ascii=False)}",
-        f'TEMPLATE """{_go_template(chat_template.for_gguf(tokens))}"""',
+        f'TEMPLATE """{_go_template(chat_template.for_gguf(tokens, memory))}"""',
         "PARAMETER temperature 0",
         "PARAMETER repeat_penalty 1",
         *(f'PARAMETER stop "{stop}"' for stop in stops),  # a Modelfile has no escapes
