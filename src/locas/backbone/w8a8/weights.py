@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from locas.backbone.devices import free_bytes
+from locas.recipe import Recipe
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 MIN_PARAMETERS = 50_000_000  # a smaller model gains too little
@@ -50,7 +51,7 @@ class Weights:
         self._sessions: Sessions | None = None
         self.blockwise = blockwise  # which of graph.py's two kernels is used
         self.depth: int = model.config.num_hidden_layers
-        self.split = self.depth - max(1, round(self.depth / 3))
+        self.split = self.depth - max(1, round(Recipe.depth * self.depth))
 
     @property
     def sessions(self) -> Sessions:
