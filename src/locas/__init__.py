@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from locas.text.claims import Statement
     from locas.text.excerpts import Excerpt
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = [
     "Answer",
     "Architecture",

@@ -15,6 +15,7 @@ import tiny
 from click.testing import CliRunner
 from served import eventually, has_ended, serving
 
+import locas
 from locas.cli import main
 from locas.model.disk_storage import DiskStorage
 from locas.resident import client
@@ -174,3 +175,13 @@ def test_a_server_answers_the_stores_owner_if_it_has_the_model(cli, home, model)
             server.process.kill()
             assert "ended before the answer did" in endless.communicate()[1]
         assert endless.returncode == 1
+
+
+def test_a_memory_may_name_its_model_by_a_relative_path(cli):
+    tiny.save("model")
+    memory = locas.load("model").memory
+    replace(memory, model="./model").save("notes.locas")
+    cli("load", "notes", "notes.locas")
+    code, *_ = as_in_its_own_process("notes", "Who?")
+    assert code == 0
+    assert pids(cli)

@@ -88,6 +88,12 @@ def test_an_export_run_by_its_printed_commands_gives_the_live_answers(model):
     exported = model.export("Ysolde's notes.gguf", "gguf")
     with llama_server(*printed_arguments(exported, "llama-server"), "--threads", 1) as server:
         assert [server.answer(chat, 24) for chat in chats] == live
+        boolean = {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}}
+        assert server.answer(chats[-1], 24, response_format=boolean) in ("true", "false")
+        begun = [*chats[-1], {"role": "assistant", "content": "It is"}]
+        prompt = server.call("/apply-template", messages=begun)["prompt"]
+        assert prompt.endswith("France?<|im_end|>\n<|im_start|>assistant\nIt is")
+        assert prompt.count("France") == 1
     with ollama_server() as server:
         assert server.shell(printed(exported, "ollama"), stdin=FERRY[0]) == FERRY[1]
         assert [server.chat("locas-ysolde-s-notes", chat, 24) for chat in chats] == live
@@ -123,10 +129,11 @@ def test_a_recited_turn_does_not_disturb_the_next_reply(model):
 
     learn(model, "ferry.txt", "orchard.txt")
     assert after_the_ferry(ORCHARD[0]) == ORCHARD[1]
-    general = after_the_ferry("What is the capital of France?")
-    assert "Paris" in general
+    others = ("What is the capital of France?", "How do I boil an egg?", "Thanks!")
+    replies = list(map(after_the_ferry, others))
+    assert "Paris" in replies[0]
     model.memory.direct = None
-    assert after_the_ferry("What is the capital of France?") == general
+    assert list(map(after_the_ferry, others)) == replies
 
 
 def test_a_closed_book_answer_names_the_source_that_it_recites(model):

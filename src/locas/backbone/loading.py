@@ -188,5 +188,6 @@ def _check_free_ram(name: str, config: PreTrainedConfig, dtype: torch.dtype) -> 
     if needed > (free := free_bytes(torch.device("cpu"))):
         raise LocasError(
             f"{name} needs {needed / 1e9:.1f} GB of RAM in {dtype_name(dtype)}, and "
-            f"{free / 1e9:.1f} GB is free. Try --dtype bfloat16, int8 or nf4, or a smaller model."
+            f"{free / 1e9:.1f} GB is free. Try --dtype bfloat16, int8 or nf4, or a smaller model. "
+            "`locas resident --stop` frees any model that `locas ask` has kept."
         )

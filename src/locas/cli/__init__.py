@@ -101,6 +101,7 @@ class _Commands(click.Group):
             if not isinstance(error, MemoryError) and not re.search(_OUT_OF_MEMORY, str(error)):
                 raise
             advice = "Try --dtype int8, a smaller --window or --batch, or another --device."
+            advice += " `locas resident --stop` frees any model that `locas ask` has kept."
             raise click.ClickException(f"The device ran out of memory. {advice}") from error
         except KeyboardInterrupt:
             resumes = " The same command resumes." if ctx.invoked_subcommand in _RESUMABLE else ""

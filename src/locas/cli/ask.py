@@ -71,9 +71,16 @@ def ask(
         question = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").strip()
     if not question.strip():
         raise LocasError("The question is empty.")
-    if model and (folder := Path(model).expanduser()).is_dir():
-        model = str(folder.resolve())  # another process works in another folder
-    request = Request(names, question, model, device, dtype, keep_alive=keep_alive, **answering)
+    request = Request(
+        names,
+        question,
+        model,
+        device,
+        dtype,
+        keep_alive=keep_alive,
+        folder=str(Path.cwd()),
+        **answering,
+    )
     with closing(_Printer(request, as_json)) as printer:
         client.ask(store, request, printer.show, own_process=no_resident)
 

@@ -135,7 +135,7 @@ def read(
             from locas.model.arguments import count_tokens, iso_date
             from locas.model.learning import load_examples
             from locas.model.read import ReadOptions, load_for_reading, plan_files
-            from locas.study.gradient import GradientStudy
+            from locas.study.direct import default_peak_bytes
 
             date, device = iso_date(date), driver_device(device) if ray else device
             embedder = None if embedder is None else checked_embedder(embedder)
@@ -149,9 +149,7 @@ def read(
             note_ram(reading_footprint(backbone, recipes[0], window, batch).total)
         if studies:
             budget = study_options["budget"] or recipes[0].budget
-            note_ram(
-                GradientStudy().peak_bytes(backbone, budget), "At its full --budget, study takes"
-            )
+            note_ram(default_peak_bytes(backbone, budget), "At its full --budget, study takes")
         examples = load_examples(study_options.pop("examples"), backbone)
         arguments = {key: value for key, value in study_options.items() if value is not None}
         studying = arguments if studies else None

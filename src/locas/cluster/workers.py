@@ -81,7 +81,10 @@ class Cluster:
             try:
                 found: Any = ray.get(ended)
             except RayError as error:
-                ray.kill(worker)
+                # Idle workers may have died with it, and would each cost the job a retry.
+                for each in (worker, *self._idle):
+                    ray.kill(each)
+                self._idle.clear()
                 if done:
                     done.deaths += 1
                     queue.appendleft(done)

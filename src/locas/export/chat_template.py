@@ -2,12 +2,14 @@
 
 import copy
 import json
+from contextlib import suppress
 
 from transformers import PreTrainedTokenizerBase
 
 from locas.backbone.tokens import Tokens
+from locas.errors import LocasError
 from locas.generate.prompts import LABELS, messages_of, prompt_for
-from locas.generate.turns import find_probe
+from locas.generate.turns import Probe, find_probe, is_word
 from locas.memory.slots import Memory
 
 _NO_THINKING = "{% set enable_thinking = false %}"
@@ -16,6 +18,18 @@ _QUESTIONS_AND_ANSWERS = (
     f"{{{{ {json.dumps(LABELS)}[message.role] + message.content + '\\n' }}}}"
     "{% endfor %}Answer:"
 )
+# The probe pools the words just before it. This message keeps the last reply's out of its reach.
+_SEPARATOR = (
+    "The conversation continues below. Keep to any instructions above. Reply to the next message "
+    "from the user, and use what was said earlier in the conversation wherever it helps you to "
+    "give a good reply."
+)
+_ADD_SEPARATOR = (
+    "{% if messages|length > 2 and messages[-2].role == 'assistant' "
+    "and messages[-1].role == 'user' %}"
+    f"{{% set messages = messages[:-1] + [{{'role': 'system', 'content': '{_SEPARATOR}'}}] "
+    "+ messages[-1:] %}{% endif %}"
+)
 
 
 def for_transformers(tokens: Tokens, memory: Memory | None) -> PreTrainedTokenizerBase:
@@ -23,7 +37,7 @@ def for_transformers(tokens: Tokens, memory: Memory | None) -> PreTrainedTokeniz
     default = f"{{% if enable_thinking is not defined %}}{_NO_THINKING}{{% endif %}}"
     tokenizer = copy.copy(tokens.tokenizer)
     if tokens.has_chat_template:
-        template = _with_one_probe(tokens, memory, _without_thinking(tokens, default))
+        template = _for_direct_slots(tokens, memory, _without_thinking(tokens, default))
         named = tokenizer.chat_template
         tokenizer.chat_template = (
             named | {"default": template} if isinstance(named, dict) else template
@@ -41,28 +55,40 @@ def for_gguf(tokens: Tokens, memory: Memory | None) -> Tokens:
         template = _without_thinking(tokens, _NO_THINKING)
     else:
         template = _QUESTIONS_AND_ANSWERS
-    tokenizer.chat_template = _with_one_probe(tokens, memory, template)
+    tokenizer.chat_template = _for_direct_slots(tokens, memory, template)
     return Tokens(tokenizer)
 
 
-def _with_one_probe(tokens: Tokens, memory: Memory | None, template: str) -> str:
-    """A template that keeps the memory's direct slots from firing in a chat's earlier turns.
+def _for_direct_slots(tokens: Tokens, memory: Memory | None, template: str) -> str:
+    """A template that keeps a chat's earlier turns from disturbing the memory's direct slots.
 
-    The live memory runs those turns without the slots, which an engine can't do. So the template
-    puts a space before each earlier turn's probe, which makes it another token if it is a word.
+    An inference engine can't do what `generate.turns` does, so the prompt's text has to.
     """
     probe = find_probe(tokens) if memory and memory.direct else None
-    if probe is None or not tokens.tokenizer.decode([probe.token]).isalpha():
+    if probe is None or not is_word(tokens, probe):
         return template
-    prompt = prompt_for(tokens, messages_of("?"))
-    before, token = prompt[-probe.offset - 1], probe.token
-    header, start = (tokens.tokenizer.decode(ids) for ids in ([before, token], [before]))
+    template = _with_one_probe(tokens, probe, template)
+    separated = copy.copy(tokens.tokenizer)
+    separated.chat_template = _ADD_SEPARATOR + template
+    chat = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
+    with suppress(LocasError):  # some templates refuse a system message that is not the first
+        if _SEPARATOR in Tokens(separated).chat_text(chat):
+            return _ADD_SEPARATOR + template
+    return template
+
+
+def _with_one_probe(tokens: Tokens, probe: Probe, template: str) -> str:
+    """Put a space before each earlier turn's probe, which makes it another token."""
+    before = prompt_for(tokens, messages_of("?"))[-probe.offset - 1]
+    header, start = (tokens.tokenizer.decode(ids) for ids in ([before, probe.token], [before]))
     last, earlier = json.dumps(header), json.dumps(f"{start} {header.removeprefix(start)}")
+    # llama.cpp needs the text without the generation prompt to be a prefix of the text with it.
+    is_last = "loop.last and (add_generation_prompt or messages[-1].role == 'assistant')"
     whole = template.removesuffix("\n")  # as Jinja does with one final newline
     return (
         f"{{% set locas_prompt %}}{{{{ '' }}}}{whole}{{{{ '' }}}}{{% endset %}}"
         f"{{% for part in locas_prompt.split({last}) %}}"
-        f"{{% if not loop.first %}}{{{{ {last} if loop.last else {earlier} }}}}{{% endif %}}"
+        f"{{% if not loop.first %}}{{{{ {last} if {is_last} else {earlier} }}}}{{% endif %}}"
         "{{ part }}{% endfor %}"
     )
 

@@ -95,9 +95,8 @@ def export_adapter(backbone: Backbone, memory: Memory, path: Path, base: Path | 
     options = ["--lora", str(file)]
     if memory.direct:  # the base is shared, so its own chat template suits other memories
         template = base.with_suffix(".direct.jinja")
-        if not template.exists():
-            chat = chat_template.for_gguf(backbone.tokens, memory)
-            write_whole(template, chat.tokenizer.get_chat_template().encode())
+        chat = chat_template.for_gguf(backbone.tokens, memory)
+        write_whole(template, chat.tokenizer.get_chat_template().encode())
         options += ["--chat-template-file", str(template)]
     return Export(file, _serve_command(backbone, base, *options), base)
 

@@ -54,14 +54,21 @@ def _go_template(tokens: Tokens) -> str:
         text = text.removeprefix(str(tokens.tokenizer.decode(tokens.opening)))  # Ollama adds it
         return re.sub(r'\{\{|"(?="")', lambda found: f"{{{{ `{found[0]}` }}}}", text).split(_MARK)
 
-    opening, after_question, after_reply, ending = around("user", "assistant", "user")
+    def from_the_end(place: int, special: str, usual: str) -> str:
+        """`special` in the message that is so many from the end, and `usual` in the others."""
+        condition = f"{{{{ if eq (len (slice $.Messages $i)) {place} }}}}"
+        return (
+            usual if special == usual else f"{condition}{special}{{{{ else }}}}{usual}{{{{ end }}}}"
+        )
+
+    turns = around("user", "assistant", "user", "assistant", "user")
+    opening, after_question, after_reply, _, after_last_reply, ending = turns
     with suppress(LocasError, ValueError):  # a template may have no place for a system message
         before, after, _ = around("system", "user")
         opening = "{{ if .System }}" + before + "{{ .System }}" + after + "{{ else }}" + opening
         opening += "{{ end }}"
-    if ending != after_question:  # such as an empty <think> block, which earlier turns lack
-        last = "{{ if eq (len (slice $.Messages $i)) 1 }}"
-        after_question = last + ending + "{{ else }}" + after_question + "{{ end }}"
+    after_question = from_the_end(1, ending, after_question)  # such as an empty <think> block
+    after_reply = from_the_end(2, after_last_reply, after_reply)
     user = '{{ if eq .Role "user" }}{{ .Content }}' + after_question
     assistant = '{{ else if eq .Role "assistant" }}{{ .Content }}' + after_reply
     return opening + "{{ range $i, $_ := .Messages }}" + user + assistant + "{{ end }}{{ end }}"

@@ -10,6 +10,7 @@ from locas.errors import LocasError
 from locas.generate.generation import check_sampling, generate
 from locas.generate.prefixes import PrefixCache
 from locas.generate.prompts import Question, messages_of, prompt_for
+from locas.generate.turns import for_last_message
 from locas.memory.slots import Memory
 from locas.retrieval.evidence import Evidence, Status, Verdict, gather_evidence
 from locas.retrieval.registry import SyncedRetriever
@@ -110,10 +111,11 @@ def answer(
         )
     if evidence.refusal:
         return Answer(iter([evidence.refusal]), excerpts, evidence)
-    adapter = scale_for_retrieval(backbone.adapter, bool(excerpts))
+    memory = scale_for_retrieval(backbone.adapter, bool(excerpts))
     kept = prefixes or PrefixCache(backbone)
 
     def ids() -> Iterator[int]:
+        adapter = for_last_message(backbone, memory, prompt)
         turn, reply = kept.begin("caller", adapter, prompt), []
         with backbone.use_adapter(adapter):
             tokens = generate(

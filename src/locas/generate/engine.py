@@ -21,6 +21,7 @@ from locas.generate.generation import (
 )
 from locas.generate.logprobs import Logprob
 from locas.generate.prefixes import ChatCache, PrefixCache
+from locas.generate.turns import for_last_message
 
 _PREFILL_TOKENS = 256  # prompt tokens in one pass, so that a long prompt doesn't stall the others
 
@@ -172,6 +173,8 @@ class Engine:
         backbone, sampling, generator = self._backbone, generation.sampling, torch.Generator()
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed % 2**63)
         prompt, adapter = generation.prompt, generation.memory()
+        if not sampling.score_prompt:
+            adapter = for_last_message(backbone, adapter, prompt)
         turn = self.prefixes.begin(generation.owner, adapter, prompt)
         generation.cached_tokens = len(turn.cache)
         room = turn.cache.size - len(prompt) + 1  # a reply ends when the context is full

@@ -32,6 +32,7 @@ RELEASE_DELAY = 2  # layers from the address slots to the release slot
 PART_BITS = 8  # the low bits of an id, which number the parts of a long statement
 _STEP_WIDTH = 0.4
 _MIN_STATEMENTS = 10  # fewer have the threshold of this many
+_MATCHED_SCORE = 5.0  # above the threshold, for a statement that has been matched beforehand
 _MAX_READOUT = 2.0  # a bound on a token slot's key, by which closed gates are skipped
 FLOAT16_NORM = 5e4  # the longest output that a float16 backbone is given
 
@@ -195,6 +196,18 @@ class DirectSlots:
         if kept.all():
             return self
         return DirectSlots(self.circuit, own.select(kept)) if kept.any() else None
+
+    def matched(self, probe: Tensor) -> "DirectSlots | None":
+        """Slots that answer any question with the statement that best matches this probe's input
+        to the address layer, of shape (hidden,). None if no statement matches it."""
+        scores = self._address_rows.keys @ probe.float()
+        if not scores.max() > 0:
+            return None
+        best = self.statements.select(torch.arange(len(scores)).to(scores) == scores.argmax())
+        return DirectSlots(
+            replace(self.circuit, threshold=scores.new_tensor([-_MATCHED_SCORE, 0])),
+            replace(best, addresses=torch.zeros_like(best.addresses)),
+        )
 
     def without_sources(self) -> "DirectSlots":
         """The same slots for a memory that lacks their sources, so that nothing retires them."""

@@ -46,10 +46,8 @@ from locas.store.erasure import StatementId
 from locas.store.index import SqlCorpus
 from locas.store.syncing import SyncPlan
 from locas.study.base import ProgressCallback, StudyMethod, StudyProgress, new_method
-from locas.study.config import DEFAULTS, StudyConfig
-from locas.study.direct import DirectStudy
-from locas.study.direct.calibration import structural_problem
-from locas.study.gradient import GradientStudy
+from locas.study.config import StudyConfig
+from locas.study.direct import default_peak_bytes
 from locas.study.session import StudyReport, check_method
 from locas.synthetic.base import QuestionConfig, QuestionGenerator, new_generator
 from locas.text.claims import Statement
@@ -407,9 +405,7 @@ class Model:
         Args:
             budget: As in `study`. Default: the memory's own budget.
         """
-        fallback = structural_problem(self._backbone, DEFAULTS.direct)
-        method = GradientStudy() if fallback else DirectStudy()
-        return method.peak_bytes(self._backbone, budget or self._memory.recipe.budget)
+        return default_peak_bytes(self._backbone, budget or self._memory.recipe.budget)
 
     def count_tokens(self, text: Text | TokenIds) -> int:
         """Count the tokens that `read` would take.

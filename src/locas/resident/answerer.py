@@ -120,7 +120,7 @@ class Answerer:
         """Emit the answer's events, and yield after each step. Several answers may be under way,
         on one thread."""
         needed = {
-            name: request.model or self._store.folder(name).history.current().summary.model
+            name: request.model_for(self._store.folder(name).history.current().summary.model)
             for name in request.names
         }
         self.backbones.check(set(needed.values()), request)
@@ -190,7 +190,7 @@ class Answerer:
         folder = self._store.folder(name)
         files, weights_id = folder.weights_files(), folder.weights_id()
         if kept := self._opened.pop(name, None):
-            found = self.backbones.find(request.model or kept.model.memory.model, request)
+            found = self.backbones.find(request.model_for(kept.model.memory.model), request)
             if kept.weights_id == weights_id and kept.backbone is found:
                 return kept
             del kept, found
@@ -204,7 +204,7 @@ class Answerer:
 
     def _backbone_for(self, memory: Memory, request: Request, emit: Emit) -> Backbone:
         """A loaded backbone that doesn't fit is loaded again: the hub's copy may have changed."""
-        name = request.model or memory.model
+        name = request.model_for(memory.model)
         found = self.backbones.find(name, request)
         if found and same_backbone(found.fingerprint, memory.fingerprint):
             return found

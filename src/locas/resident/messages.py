@@ -17,6 +17,7 @@ import json
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from locas.errors import LocasError
@@ -41,6 +42,13 @@ class Request:
     temperature: float
     closed_book: bool
     keep_alive: int  # seconds for which a resident process then waits for another question
+    folder: str = ""  # the command's working folder, since a host has another
+
+    def model_for(self, own: str) -> str:
+        """The backbone to load for a memory whose own is `own`."""
+        name = self.model or own
+        path = Path(self.folder) / Path(name).expanduser()
+        return str(path.resolve()) if path.is_dir() else name
 
 
 class HungUp(Exception):

@@ -78,6 +78,7 @@ def run_method(setup: Setup, method: Method) -> Run:
 
 def _read(setup: Setup, method: Method, backbone: Backbone) -> Run:
     dtype, route = backbone.precision, cpu_matmul.route(backbone.head.weight)
+    dtype += "+w8a8" if backbone.w8a8 and backbone.dtype == torch.float32 else ""
     with reader_for(backbone, method) as reader:
         last = len(setup.ids) - 1
         losses: list[float] = []

@@ -132,7 +132,7 @@ class DirectStudy:
             circuit = own.circuit
             if not circuit.matches(calibration.circuit):  # it was studied on another machine
                 calibration = calibration_for(backbone, config, progress, circuit.primer)
-            if not circuit.matches(calibration.circuit):
+            if not circuit.matches(calibration.circuit) or calibration.problem(config):
                 raise LocasError(
                     "The memory was studied with other calibration settings. Use `locas rebuild` "
                     "to study its sources again, or use the gradient method."
@@ -144,6 +144,12 @@ class DirectStudy:
             )
         runner = Runner(backbone, config.batch_tokens)
         return Writer(runner, circuit, calibration.statistics, config, self.config.seed)
+
+
+def default_peak_bytes(backbone: Backbone, slots: int) -> int:
+    """Estimate the RAM of the method that study is likely to choose for this backbone."""
+    method = GradientStudy() if structural_problem(backbone, DEFAULTS.direct) else DirectStudy()
+    return method.peak_bytes(backbone, slots)
 
 
 def keep_only(memory: Memory, drills: Sequence[Drill]) -> None:

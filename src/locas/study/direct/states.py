@@ -1,7 +1,6 @@
 """Collects the bare backbone's states on prompts, with vectors added at their probes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from locas.backbone.backbone import Backbone
 from locas.backbone.blocks import PREFIX
 from locas.backbone.buckets import pad_pieces
+from locas.backbone.early_exit import ffn_inputs
 from locas.backbone.shared_prefix import SharedPrefixBatch, common_prefix_length
 from locas.generate.prompts import prompt_for, reply_for
 from locas.generate.turns import find_probe
@@ -18,10 +18,6 @@ from locas.text.records import Messages
 
 Additions = Mapping[int, Tensor]
 """By layer, what to add to the FFN's output at each probe: (hidden,) or (sequences, hidden)."""
-
-
-class _EarlyExit(Exception):
-    """Ends a forward pass after the last layer that is needed."""
 
 
 @dataclass(frozen=True)
@@ -56,19 +52,13 @@ class Runner:
         self, run: Callable[[], object], rows: Tensor, added: Additions, depth: int
     ) -> list[Tensor]:
         """The FFN inputs of the first `depth` layers during `run`, with additions at `rows`."""
-        inputs: list[Tensor] = []
 
         def adapter(layer: int, a: Tensor) -> Tensor | None:
-            inputs.append(a)
-            if layer + 1 == depth:
-                raise _EarlyExit
             if layer not in added:
                 return None
             return a.new_zeros(a.shape, dtype=torch.float32).index_put((rows,), added[layer])
 
-        with self.backbone.use_adapter(adapter), suppress(_EarlyExit):
-            run()
-        return inputs
+        return ffn_inputs(self.backbone, run, adapter, depth)
 
     def states(
         self, sequences: Sequence[Prompted], added: Additions, layers: Sequence[int]
