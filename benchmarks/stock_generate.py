@@ -17,10 +17,18 @@ def stock_answers(
     questions: Sequence[str],
     history: Sequence[dict[str, str]] = (),
 ) -> list[str]:
+    return stock_replies(model, tokenizer, [[*history, *chat(each)] for each in questions])
+
+
+def stock_replies(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    chats: Sequence[list[dict[str, str]]],
+) -> list[str]:
     answers = []
-    for start in range(0, len(questions), BATCH):
+    for start in range(0, len(chats), BATCH):
         batch = tokenizer.apply_chat_template(
-            [[*history, *chat(question)] for question in questions[start : start + BATCH]],
+            list(chats[start : start + BATCH]),
             add_generation_prompt=True,
             padding=True,
             tokenizer_kwargs={"padding_side": "left"},

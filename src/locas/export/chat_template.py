@@ -2,12 +2,10 @@
 
 import copy
 import json
-from contextlib import suppress
 
 from transformers import PreTrainedTokenizerBase
 
 from locas.backbone.tokens import Tokens
-from locas.errors import LocasError
 from locas.generate.prompts import LABELS, messages_of, prompt_for
 from locas.generate.turns import Probe, find_probe, is_word
 from locas.memory.slots import Memory
@@ -18,17 +16,13 @@ _QUESTIONS_AND_ANSWERS = (
     f"{{{{ {json.dumps(LABELS)}[message.role] + message.content + '\\n' }}}}"
     "{% endfor %}Answer:"
 )
-# The probe pools the words just before it. This message keeps the last reply's out of its reach.
-_SEPARATOR = (
-    "The conversation continues below. Keep to any instructions above. Reply to the next message "
-    "from the user, and use what was said earlier in the conversation wherever it helps you to "
-    "give a good reply."
-)
-_ADD_SEPARATOR = (
+# The probe pools the words just before it, so these turns keep the last reply's out of its reach.
+# A system message would too, but a small model then loses track of the chat.
+_FILLER = json.dumps([{"role": role, "content": "OK."} for role in ("user", "assistant")] * 3)
+_ADD_FILLER = (
     "{% if messages|length > 2 and messages[-2].role == 'assistant' "
     "and messages[-1].role == 'user' %}"
-    f"{{% set messages = messages[:-1] + [{{'role': 'system', 'content': '{_SEPARATOR}'}}] "
-    "+ messages[-1:] %}{% endif %}"
+    f"{{% set messages = messages[:-1] + {_FILLER} + messages[-1:] %}}{{% endif %}}"
 )
 
 
@@ -67,14 +61,7 @@ def _for_direct_slots(tokens: Tokens, memory: Memory | None, template: str) -> s
     probe = find_probe(tokens) if memory and memory.direct else None
     if probe is None or not is_word(tokens, probe):
         return template
-    template = _with_one_probe(tokens, probe, template)
-    separated = copy.copy(tokens.tokenizer)
-    separated.chat_template = _ADD_SEPARATOR + template
-    chat = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
-    with suppress(LocasError):  # some templates refuse a system message that is not the first
-        if _SEPARATOR in Tokens(separated).chat_text(chat):
-            return _ADD_SEPARATOR + template
-    return template
+    return _ADD_FILLER + _with_one_probe(tokens, probe, template)
 
 
 def _with_one_probe(tokens: Tokens, probe: Probe, template: str) -> str:
