@@ -134,7 +134,7 @@ def test_a_model_that_thinks_is_given_room(server, cut_off):
         ([refuses(400, "The prompt is too long")], "The prompt is too long"),
         ([(403, "Blocked by the proxy", {})], "Blocked by the proxy"),
         ([refuses(500, "Out of memory")] * (RETRIES + 1), "500.*Out of memory"),
-        ([refuses(429, "Daily quota", {"Retry-After": "86400"})], "Daily quota.*86400"),
+        ([refuses(429, "Daily quota", {"Retry-After": "86400"})] * (RETRIES + 1), "quota.*86400"),
         ([says("", "length")] * 2, "thinking"),
         ([says(None)] * 3, "empty"),
         ([(200, "<h1>Welcome</h1>", {})], "not in OpenAI's form"),
