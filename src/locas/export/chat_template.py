@@ -67,7 +67,7 @@ def _for_direct_slots(tokens: Tokens, memory: Memory | None, template: str) -> s
 def _with_one_probe(tokens: Tokens, probe: Probe, template: str) -> str:
     """Put a space before each earlier turn's probe, which makes it another token."""
     before = prompt_for(tokens, messages_of("?"))[-probe.offset - 1]
-    header, start = (tokens.tokenizer.decode(ids) for ids in ([before, probe.token], [before]))
+    header, start = (str(tokens.tokenizer.decode(ids)) for ids in ([before, probe.token], [before]))
     last, earlier = json.dumps(header), json.dumps(f"{start} {header.removeprefix(start)}")
     # llama.cpp needs the text without the generation prompt to be a prefix of the text with it.
     is_last = "loop.last and (add_generation_prompt or messages[-1].role == 'assistant')"
