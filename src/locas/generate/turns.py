@@ -70,13 +70,17 @@ def for_last_message(
     earlier, message = _split_last_message(backbone, prompt[: probes[-1] + 1])
     if not earlier:
         return adapter
-    first = prompt_for(backbone.tokens, messages_of("?"))
-    system, _ = _split_last_message(backbone, first)
+    system, _ = _split_last_message(backbone, _first_turn(backbone.tokens))
     ids = [*(system or backbone.tokens.opening), *message[-_MAX_MESSAGE_TOKENS:]]
     cache = backbone.new_cache(backbone.context_length)
     run = partial(backbone.run, torch.tensor(ids, device=backbone.device), cache)
     inputs = ffn_inputs(backbone, run, adapter, adapter.direct.circuit.address_layer + 1)
     return replace(adapter, direct=adapter.direct.matched(inputs[-1][-1]))
+
+
+@lru_cache(maxsize=2)
+def _first_turn(tokens: Tokens) -> Sequence[int]:
+    return prompt_for(tokens, messages_of("?"))
 
 
 def _split_last_message(
