@@ -134,7 +134,6 @@ def test_a_model_that_thinks_is_given_room(server, cut_off):
         ([refuses(400, "The prompt is too long")], "The prompt is too long"),
         ([(403, "Blocked by the proxy", {})], "Blocked by the proxy"),
         ([refuses(500, "Out of memory")] * (RETRIES + 1), "500.*Out of memory"),
-        ([refuses(429, "Daily quota", {"Retry-After": "86400"})] * (RETRIES + 1), "quota.*86400"),
         ([says("", "length")] * 2, "thinking"),
         ([says(None)] * 3, "empty"),
         ([(200, "<h1>Welcome</h1>", {})], "not in OpenAI's form"),
@@ -146,6 +145,13 @@ def test_a_failure_is_one_message_with_the_servers_own_words(server, monkeypatch
     server.replies += replies
     with pytest.raises(LocasError, match=message):
         teacher(server)("Hello", 10)
+
+
+def test_a_wait_of_a_day_is_reported_and_not_waited_for(server):
+    server.replies += [refuses(429, "Daily quota", {"Retry-After": "86400"})] * (RETRIES + 1)
+    with pytest.raises(LocasError, match=r"Daily quota.*86400"):
+        teacher(server)("Hello", 10)
+    server.replies.clear()  # only older versions of the client retry
 
 
 @pytest.mark.parametrize("key", ["", "ours"])
