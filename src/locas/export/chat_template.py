@@ -6,8 +6,8 @@ import json
 from transformers import PreTrainedTokenizerBase
 
 from locas.backbone.tokens import Tokens
-from locas.generate.prompts import LABELS, messages_of, prompt_for
-from locas.generate.turns import Probe, find_probe, is_word
+from locas.generate.prompts import LABELS, prompt_for
+from locas.generate.turns import Probe, find_probe, first_turn, is_word
 from locas.memory.slots import Memory
 
 _NO_THINKING = "{% set enable_thinking = false %}"
@@ -66,7 +66,7 @@ def _for_direct_slots(tokens: Tokens, memory: Memory | None, template: str) -> s
 
 def _with_one_probe(tokens: Tokens, probe: Probe, template: str) -> str:
     """Put a space before each earlier turn's probe, which makes it another token."""
-    before = prompt_for(tokens, messages_of("?"))[-probe.offset - 1]
+    before = first_turn(tokens)[-probe.offset - 1]
     header, start = (str(tokens.tokenizer.decode(ids)) for ids in ([before, probe.token], [before]))
     last, earlier = json.dumps(header), json.dumps(f"{start} {header.removeprefix(start)}")
     # llama.cpp needs the text without the generation prompt to be a prefix of the text with it.

@@ -64,13 +64,14 @@ def for_last_message(
 ) -> Adapter | None:
     """The adapter for this prompt's reply. After earlier turns, its direct slots are those of the
     statement that the last message would match as a first turn, if there is one."""
-    probes = probe_positions(backbone.tokens, prompt)
-    if not (isinstance(adapter, Memory) and adapter.direct and len(probes) > 1):
+    if not (isinstance(adapter, Memory) and adapter.direct):
+        return adapter
+    if len(probes := probe_positions(backbone.tokens, prompt)) < 2:
         return adapter
     earlier, message = _split_last_message(backbone, prompt[: probes[-1] + 1])
     if not earlier:
         return adapter
-    system, _ = _split_last_message(backbone, _first_turn(backbone.tokens))
+    system, _ = _split_last_message(backbone, first_turn(backbone.tokens))
     ids = [*(system or backbone.tokens.opening), *message[-_MAX_MESSAGE_TOKENS:]]
     cache = backbone.new_cache(backbone.context_length)
     run = partial(backbone.run, torch.tensor(ids, device=backbone.device), cache)
@@ -79,7 +80,8 @@ def for_last_message(
 
 
 @lru_cache(maxsize=2)
-def _first_turn(tokens: Tokens) -> Sequence[int]:
+def first_turn(tokens: Tokens) -> Sequence[int]:
+    """The prompt of a chat with one short question."""
     return prompt_for(tokens, messages_of("?"))
 
 

@@ -203,7 +203,8 @@ class DirectSlots:
         scores = self._address_rows.keys @ probe.float()
         if not scores.max() > 0:
             return None
-        best = self.statements.select(torch.arange(len(scores)).to(scores) == scores.argmax())
+        indices = torch.arange(len(scores), device=scores.device)
+        best = self.statements.select(indices == scores.argmax())
         return DirectSlots(
             replace(self.circuit, threshold=scores.new_tensor([-_MATCHED_SCORE, 0])),
             replace(best, addresses=torch.zeros_like(best.addresses)),
