@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import facts
+import openai
 import pytest
 import tiny
 from programs import llama_server
@@ -151,7 +152,9 @@ def test_a_wait_of_a_day_is_reported_and_not_waited_for(server):
     server.replies += [refuses(429, "Daily quota", {"Retry-After": "86400"})] * (RETRIES + 1)
     with pytest.raises(LocasError, match=r"Daily quota.*86400"):
         teacher(server)("Hello", 10)
-    server.replies.clear()  # only older versions of the client retry
+    retries = RETRIES if openai.__version__.startswith("2.") else 0  # after its usual backoff
+    assert len(server.requests) == 1 + retries
+    server.replies.clear()
 
 
 @pytest.mark.parametrize("key", ["", "ours"])
